@@ -1,0 +1,116 @@
+//! A client for the HTTP API of an Agent-Reach sidecar.
+
+pub use reach_schemas as schemas;
+use reach_schemas::{
+    AgentId, AgentView, Agents, AgentsQuery, CallRequest, DiscoverQuery, Discovered, ErrorCode, Health, Reply, Status,
+};
+use reqwest::{
+    Method, RequestBuilder,
+    header::{self, HeaderMap, HeaderValue},
+    redirect::Policy,
+};
+use serde::de::DeserializeOwned;
+use url::Url;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The sidecar answered with an error, its own or the agent's.
+    #[error("{0}{own_words}", own_words = .0.facts.agent_reply.as_ref().map(|reply| format!("\n{reply}")).unwrap_or_default())]
+    Refused(reach_schemas::Error),
+    #[error("no sidecar answers at {0}. Start one with `reach up`, or point REACH_URL at one")]
+    NoSidecar(Url),
+    #[error("the connection to the sidecar failed")]
+    Http(#[from] reqwest::Error),
+    #[error("the answer from {0} (HTTP {1}) is not a sidecar's")]
+    Unreadable(Url, u16),
+    #[error("the {0} is empty, or holds characters that cannot be sent")]
+    Unsendable(&'static str),
+}
+
+impl Error {
+    pub fn code(&self) -> Option<ErrorCode> {
+        match self {
+            Self::Refused(error) => Some(error.code),
+            _ => None,
+        }
+    }
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone)]
+pub struct Client {
+    http: reqwest::Client,
+    url: Url,
+    headers: HeaderMap,
+}
+
+impl Client {
+    /// Without a token, the caller is unverified.
+    pub fn new(url: Url, token: Option<&str>) -> Result<Self> {
+        let mut headers = HeaderMap::new();
+        if let Some(token) = token {
+            let bearer = HeaderValue::from_str(&format!("Bearer {token}")).ok().filter(|_| !token.is_empty());
+            let mut bearer = bearer.ok_or(Error::Unsendable("token"))?;
+            bearer.set_sensitive(true);
+            headers.insert(header::AUTHORIZATION, bearer);
+        }
+        // A token must go to the sidecar and nowhere else.
+        Ok(Self { http: reqwest::Client::builder().no_proxy().redirect(Policy::none()).build()?, url, headers })
+    }
+
+    /// A client whose calls are part of the call that came with this `Reach-Context`.
+    pub fn within(mut self, context: Option<&str>) -> Result<Self> {
+        if let Some(context) = context {
+            self.headers
+                .insert("reach-context", HeaderValue::from_str(context).map_err(|_| Error::Unsendable("context"))?);
+        }
+        Ok(self)
+    }
+
+    pub fn url(&self) -> &Url {
+        &self.url
+    }
+
+    pub async fn route(&self, call: &CallRequest) -> Result<Reply> {
+        let body = serde_json::to_vec(call).map_err(|_| Error::Unsendable("call"))?;
+        self.fetch(self.request(Method::POST, "/v1/route").body(body)).await
+    }
+
+    pub async fn discover(&self, query: &DiscoverQuery) -> Result<Discovered> {
+        self.fetch(self.request(Method::GET, "/v1/discover").query(query)).await
+    }
+
+    pub async fn agents(&self, query: &AgentsQuery) -> Result<Agents> {
+        self.fetch(self.request(Method::GET, "/v1/agents").query(query)).await
+    }
+
+    pub async fn agent(&self, id: &AgentId) -> Result<AgentView> {
+        self.fetch(self.request(Method::GET, &format!("/v1/agents/{id}"))).await
+    }
+
+    pub async fn status(&self) -> Result<Status> {
+        self.fetch(self.request(Method::GET, "/v1/status")).await
+    }
+
+    pub async fn ready(&self) -> Result<Health> {
+        self.fetch(self.request(Method::GET, "/readyz")).await
+    }
+
+    fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        let url = format!("{}{path}", self.url.as_str().trim_end_matches('/'));
+        self.http.request(method, url).headers(self.headers.clone())
+    }
+
+    async fn fetch<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
+        let sent = request.send().await;
+        let response =
+            sent.map_err(|error| if error.is_connect() { Error::NoSidecar(self.url.clone()) } else { error.into() })?;
+        let (status, body) = (response.status(), response.bytes().await?);
+        let unreadable = |_| Error::Unreadable(self.url.clone(), status.as_u16());
+        match status.is_success() {
+            true => serde_json::from_slice(&body).map_err(unreadable),
+            false => Err(Error::Refused(serde_json::from_slice(&body).map_err(unreadable)?)),
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! Calls and their replies.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::value::RawValue;
+
+use crate::{AgentId, CapabilityName, RequestId, Seconds, TraceId};
+
+/// The body of `POST /v1/route`. Without `payload`, also the query of `POST /v1/call`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "CallRequest")]
+#[serde(bound(deserialize = "Json: Deserialize<'de>"))]
+#[serde(deny_unknown_fields, expecting = "an object with `target` or `capability`, and `payload`")]
+pub struct CallRequest<Json = Box<RawValue>> {
+    /// The agent to call.
+    #[serde(alias = "target_agent_id", skip_serializing_if = "Option::is_none")]
+    pub target: Option<AgentId>,
+    /// What to ask for. Without `target`, a provider of exactly this name is picked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub capability: Option<CapabilityName>,
+    /// Who is calling. With a token it must be the token's agent; without one it is only a claim.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sender: Option<AgentId>,
+    /// Any JSON. The agent gets these very bytes.
+    #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    pub payload: Option<Json>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mode: Option<Mode>,
+    /// The caller's key for this call. Also the `Idempotency-Key` header.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub request_id: Option<RequestId>,
+    /// How long the caller waits. Default: the agent's `timeout`, else 60 s.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<Seconds>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trace_id: Option<TraceId>,
+    /// How many calls led to this one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hops: Option<u32>,
+    /// The agents on the chain so far: a list, or comma-separated text as in `Reach-Chain`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub visited_agents: Option<AgentList>,
+    /// The longest chain allowed below this call: 8 unless set, 32 at most.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_hops: Option<u32>,
+}
+
+impl<Json> CallRequest<Json> {
+    /// The fields, and apart from them the payload.
+    pub fn split(self) -> (CallRequest<()>, Option<Json>) {
+        let fields = CallRequest {
+            target: self.target,
+            capability: self.capability,
+            sender: self.sender,
+            payload: None,
+            mode: self.mode,
+            request_id: self.request_id,
+            timeout: self.timeout,
+            trace_id: self.trace_id,
+            hops: self.hops,
+            visited_agents: self.visited_agents,
+            max_hops: self.max_hops,
+        };
+        (fields, self.payload)
+    }
+}
+
+/// Keeps a JSON `null` apart from a missing field.
+pub(crate) fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(field: D) -> Result<Option<T>, D::Error> {
+    T::deserialize(field).map(Some)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    Sync,
+}
+
+/// Agent ids, as a list or as comma-separated text.
+#[derive(Clone, Debug, JsonSchema)]
+#[schemars(extend("type" = ["array", "string"]))]
+pub struct AgentList(pub Vec<AgentId>);
+
+impl Serialize for AgentList {
+    /// As text, which fits both a body and a query.
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&self.0.join(","))
+    }
+}
+
+impl<'de> Deserialize<'de> for AgentList {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(untagged, expecting = "expected a list of agent ids")]
+        enum Written {
+            List(Vec<String>),
+            Text(String),
+        }
+
+        let ids: Result<_, String> = match Written::deserialize(deserializer)? {
+            Written::List(ids) => ids.iter().map(|id| id.parse()).collect(),
+            Written::Text(ids) => ids.split_terminator(',').map(|id| id.trim().parse()).collect(),
+        };
+        ids.map(Self).map_err(serde::de::Error::custom)
+    }
+}
+
+/// The answer to a sync call through `/v1/route`.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Reply")]
+pub struct Reply<Json = Box<RawValue>> {
+    #[serde(rename = "type")]
+    pub kind: ReplyType,
+    pub status: ReplyStatus,
+    /// The agent that answered.
+    pub agent: AgentId,
+    pub request_id: RequestId,
+    pub trace_id: TraceId,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reply_encoding: Option<ReplyEncoding>,
+    /// The agent's JSON untouched. Text becomes a string, an empty body `null`, other bytes base64.
+    pub reply: Json,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ReplyType {
+    Reply,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ReplyStatus {
+    Delivered,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ReplyEncoding {
+    Base64,
+}

@@ -1,0 +1,22 @@
+//! The Agent-Reach contract: what manifests, calls, answers and errors look like.
+//!
+//! The JSON Schema and OpenAPI files beside this crate are generated from these types.
+
+mod call;
+mod duration;
+mod error;
+pub mod generate;
+mod manifest;
+mod name;
+mod registry;
+pub mod strict;
+
+pub use call::*;
+pub use duration::Seconds;
+pub use error::*;
+pub use manifest::*;
+pub use name::*;
+pub use registry::*;
+
+/// The OpenAPI description of a sidecar's HTTP API.
+pub const OPENAPI: &str = include_str!("../openapi.json");

@@ -1,0 +1,63 @@
+//! HTTP in: authenticate, parse, call inward, and render the result.
+
+mod agents;
+mod calls;
+mod guard;
+mod probes;
+mod request;
+mod response;
+mod routes;
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use hyper::{server::conn::http1, service::service_fn};
+use hyper_util::{rt::TokioIo, server::graceful::GracefulShutdown};
+pub use routes::Surface;
+use tokio::{net::TcpListener, time::sleep};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    access::Tokens, bus::Bus, delivery::Delivery, hosting::Hosting, registry::Registry, routing::Router,
+    telemetry::Metrics,
+};
+
+pub struct Api {
+    pub bus: Bus,
+    pub tokens: Arc<Tokens>,
+    pub registry: Arc<Registry>,
+    pub hosting: Arc<Hosting>,
+    pub delivery: Arc<Delivery>,
+    pub router: Arc<Router>,
+    pub metrics: Arc<Metrics>,
+    pub require_token: bool,
+    pub max_body: usize,
+}
+
+impl Api {
+    /// Serves until `stop`, and then until the requests in progress are answered.
+    pub async fn serve(self: Arc<Self>, listener: TcpListener, surface: Surface, stop: CancellationToken) {
+        let connections = GracefulShutdown::new();
+        while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
+            let (socket, peer) = match accepted {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    // Most likely out of file descriptors, which trying again at once would not mend.
+                    tracing::warn!(%error, "cannot accept a connection");
+                    sleep(Duration::from_millis(50)).await;
+                    continue;
+                }
+            };
+            let _ = socket.set_nodelay(true);
+            let (api, from_loopback) = (self.clone(), peer.ip().to_canonical().is_loopback());
+            let service = service_fn(move |request| {
+                let (api, request) = (api.clone(), request::Request::new(request, from_loopback));
+                async move { Ok::<_, Infallible>(api.answer(request, surface).await) }
+            });
+            let connection =
+                http1::Builder::new().title_case_headers(true).serve_connection(TokioIo::new(socket), service);
+            tokio::spawn(connections.watch(connection));
+        }
+        drop(listener);
+        connections.shutdown().await;
+    }
+}

@@ -1,0 +1,48 @@
+//! What monitoring asks.
+
+use reach_schemas::{ErrorCode, Health, Result, Status};
+
+use super::{
+    Api,
+    response::{self, Response},
+};
+use crate::{access::Principal, telemetry::Snapshot};
+
+impl Api {
+    pub(super) fn health() -> Response {
+        response::json(&Health { status: "ok".into() })
+    }
+
+    pub(super) fn readiness(&self) -> Result<Response> {
+        let (code, missing) = if self.hosting.is_stopping() {
+            (ErrorCode::AgentUnreachable, "the sidecar is shutting down")
+        } else if !self.bus.is_connected() {
+            (ErrorCode::BrokerUnavailable, "the connection to the NATS broker is down")
+        } else if !self.registry.is_current() || !self.tokens.is_current() {
+            (ErrorCode::BrokerUnavailable, "the registry is not yet loaded from JetStream")
+        } else {
+            return Ok(response::json(&Health { status: "ready".into() }));
+        };
+        Err(code.because(format!("Not ready: {missing}.")))
+    }
+
+    pub(super) fn metrics(&self) -> Response {
+        let now = Snapshot {
+            agents_by_state: self.registry.count_by_state(),
+            deliveries_in_flight: self.delivery.in_flight(),
+            broker_connected: self.bus.is_connected(),
+            broker_reconnects: self.bus.link().reconnects,
+        };
+        response::bytes("text/plain; version=0.0.4; charset=utf-8", self.metrics.render(now))
+    }
+
+    pub(super) fn status(&self, caller: &Principal) -> Response {
+        response::json(&Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            mesh: self.bus.mesh().clone(),
+            caller: caller.sender(None).name().into(),
+            broker_connected: self.bus.is_connected(),
+            broker_version: self.bus.server_version(),
+        })
+    }
+}

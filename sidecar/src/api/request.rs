@@ -1,0 +1,79 @@
+//! Reading a request: its query, headers and body, within limits.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use http::{header::AsHeaderName, request::Parts};
+use http_body_util::BodyExt;
+use hyper::body::{Body as _, Incoming};
+use reach_schemas::{Error, ErrorCode, Result, strict};
+use serde::Deserialize;
+
+use crate::call::{Body, LONGEST_HEADER};
+
+/// How long the rest of a refused body is read and thrown away.
+const DISCARD_TIME: Duration = Duration::from_secs(5);
+
+pub struct Request {
+    pub head: Parts,
+    pub from_loopback: bool,
+    body: Option<Incoming>,
+}
+
+pub fn too_large(what: &str, limit: usize) -> Error {
+    ErrorCode::TooLarge.because(format!(
+        "{what} is larger than the limit of {limit} bytes. Send less, or pass a reference to the data."
+    ))
+}
+
+impl Request {
+    pub fn new(request: http::Request<Incoming>, from_loopback: bool) -> Self {
+        let (head, body) = request.into_parts();
+        Self { head, from_loopback, body: Some(body) }
+    }
+
+    pub fn query<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
+        let query = self.head.uri.query().unwrap_or_default();
+        let explained =
+            |_| strict::parse(serde_urlencoded::Deserializer::new(url::form_urlencoded::parse(query.as_bytes())));
+        let parsed = serde_urlencoded::from_str(query).or_else(explained);
+        parsed.map_err(|cause| ErrorCode::BadRequest.because(format!("The query is not valid: {cause}")))
+    }
+
+    pub fn header(&self, name: impl AsHeaderName + std::fmt::Display + Clone) -> Result<Option<&str>> {
+        let Some(value) = self.head.headers.get(name.clone()) else { return Ok(None) };
+        let text = value.to_str().ok().filter(|text| text.len() <= LONGEST_HEADER);
+        let unusable = || format!("The {name} header must be printable ASCII of at most {LONGEST_HEADER} characters.");
+        text.map(Some).ok_or_else(|| ErrorCode::BadRequest.because(unusable()))
+    }
+
+    /// The whole body. `refusal` makes the error for one of more than `limit` bytes.
+    pub async fn body(&mut self, limit: usize, refusal: impl Fn() -> Error) -> Result<Bytes> {
+        if self.header(http::header::CONTENT_ENCODING)?.is_some_and(|encoding| encoding != "identity") {
+            return Err(ErrorCode::BadRequest.because("Content-Encoding is not supported. Send the body uncompressed."));
+        }
+        let length = self.body.as_ref().and_then(|body| body.size_hint().exact());
+        if length.is_some_and(|length| length > limit as u64) {
+            return Err(refusal());
+        }
+        let broken = |cause| ErrorCode::BadRequest.because(format!("The request's body broke off: {cause}."));
+        let Some(mut chunks) = self.body.take().map(BodyExt::into_data_stream) else { return Ok(Bytes::new()) };
+        let first = chunks.try_next().await.map_err(broken)?.unwrap_or_default();
+        if length == Some(first.len() as u64) {
+            return Ok(first);
+        }
+        Body::streamed(length, stream::iter([Ok(first)]).chain(chunks.map_err(broken))).collect(limit, refusal).await
+    }
+
+    /// Many clients read no answer until they have sent all, and would see only a reset connection.
+    pub fn discard_body(self) {
+        let waits_for_leave = self.head.headers.contains_key(http::header::EXPECT);
+        if let Some(mut body) = self.body.filter(|body| !body.is_end_stream() && !waits_for_leave) {
+            tokio::spawn(tokio::time::timeout(
+                DISCARD_TIME,
+                async move { while let Some(Ok(_)) = body.frame().await {} },
+            ));
+        }
+    }
+}

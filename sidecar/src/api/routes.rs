@@ -1,0 +1,125 @@
+//! Which handler answers which request.
+
+use http::Method;
+use percent_encoding::percent_decode_str;
+use reach_schemas::{AgentId, ErrorCode, Result, strict::quoted};
+
+use super::{
+    Api,
+    request::Request,
+    response::{self, Response},
+};
+use crate::access::Principal;
+
+/// What a listener offers.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Surface {
+    Everything,
+    /// Probes and metrics only, for any `Host`.
+    Monitoring,
+}
+
+enum Resource {
+    Route,
+    Call,
+    Register,
+    Agents,
+    Agent(AgentId),
+    Heartbeat(AgentId),
+    Discover,
+    Status,
+    Health,
+    Ready,
+    Metrics,
+    OpenApi,
+}
+
+impl Resource {
+    fn at(path: &str, surface: Surface) -> Result<Self> {
+        let mut segments = [""; 5];
+        let count = path.split('/').skip(1).zip(&mut segments).map(|(segment, slot)| *slot = segment).count();
+        Ok(match segments[..count] {
+            ["healthz"] => Self::Health,
+            ["readyz"] => Self::Ready,
+            ["metrics"] => Self::Metrics,
+            _ if surface == Surface::Monitoring => {
+                return Err(ErrorCode::NotFound.because("This port serves only /metrics, /healthz and /readyz."));
+            }
+            ["v1", "route"] => Self::Route,
+            ["v1", "call"] => Self::Call,
+            ["v1", "register"] => Self::Register,
+            ["v1", "agents"] => Self::Agents,
+            ["v1", "agents", id] => Self::Agent(in_path(id)?),
+            ["v1", "agents", id, "heartbeat"] => Self::Heartbeat(in_path(id)?),
+            ["v1", "discover"] => Self::Discover,
+            ["v1", "status"] => Self::Status,
+            ["openapi.json"] => Self::OpenApi,
+            _ => {
+                let message = format!("There is nothing at {}. GET /openapi.json lists the routes.", quoted(path));
+                return Err(ErrorCode::NotFound.because(message));
+            }
+        })
+    }
+
+    fn methods(&self) -> &'static str {
+        match self {
+            Self::Route | Self::Call | Self::Register | Self::Heartbeat(_) => "POST",
+            Self::Agent(_) => "GET, HEAD, DELETE",
+            _ => "GET, HEAD",
+        }
+    }
+}
+
+fn in_path<T: std::str::FromStr<Err = String>>(segment: &str) -> Result<T> {
+    let text = percent_decode_str(segment).decode_utf8_lossy();
+    text.parse().map_err(|cause| ErrorCode::BadRequest.because(format!("{cause}.")))
+}
+
+impl Api {
+    pub(super) async fn answer(&self, mut request: Request, surface: Surface) -> Response {
+        let answer = match Resource::at(request.head.uri.path(), surface) {
+            Ok(resource) if !resource.methods().split(", ").any(|method| request.head.method == method) => {
+                Ok(response::wrong_method(resource.methods()))
+            }
+            Ok(resource) => self.dispatch(resource, &mut request, surface).await,
+            Err(error) => Err(error),
+        };
+        request.discard_body();
+        answer.unwrap_or_else(|error| {
+            tracing::debug!(
+                code = error.code.as_str(),
+                trace_id = error.facts.trace_id.as_ref().map(|id| id.as_str()),
+                "{}",
+                error.message
+            );
+            response::error(&error)
+        })
+    }
+
+    /// Everything but calls is boxed, to keep small the future that each request needs.
+    async fn dispatch(&self, resource: Resource, request: &mut Request, surface: Surface) -> Result<Response> {
+        let caller = match resource {
+            Resource::Health | Resource::Ready => Principal::Unverified,
+            Resource::Metrics if surface == Surface::Monitoring => Principal::Unverified,
+            Resource::Metrics | Resource::OpenApi => self.identify(request).await?,
+            _ => self.authenticate(request).await?,
+        };
+        match resource {
+            Resource::Route => self.route(request, &caller).await,
+            Resource::Call => self.call(request, &caller).await,
+            Resource::Register => Box::pin(self.register(request, &caller)).await,
+            Resource::Agents => self.list_agents(request, &caller),
+            Resource::Agent(id) if request.head.method == Method::DELETE => {
+                Box::pin(self.leave(&id, request, &caller)).await
+            }
+            Resource::Agent(id) => Box::pin(self.show_agent(&id, &caller)).await,
+            Resource::Heartbeat(id) => Box::pin(self.heartbeat(&id, request, &caller)).await,
+            Resource::Discover => Box::pin(self.discover(request, &caller)).await,
+            Resource::Status => Ok(self.status(&caller)),
+            Resource::Health => Ok(Self::health()),
+            Resource::Ready => self.readiness(),
+            Resource::Metrics => Ok(self.metrics()),
+            Resource::OpenApi => Ok(response::bytes(response::JSON, reach_schemas::OPENAPI)),
+        }
+    }
+}

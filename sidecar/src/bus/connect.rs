@@ -1,0 +1,197 @@
+//! Where the broker is, how to log in to it, and staying connected.
+
+use std::{
+    fs, io,
+    path::{self, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow, bail};
+use async_nats::{ConnectErrorKind, ConnectOptions, Event, ServerAddr};
+use percent_encoding::percent_decode_str;
+use reach_schemas::MeshName;
+use serde::{Deserialize, Serialize};
+use tokio::{sync::watch, time::Instant};
+
+use super::{Bus, Connection, Link};
+use crate::{retry, secret::Secret};
+
+/// A NATS server or cluster, with credentials.
+#[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
+#[command(next_help_heading = "NATS")]
+pub struct Broker {
+    /// Servers to use, as nats://[USER:PASSWORD@|TOKEN@]HOST[:PORT] or tls://…, comma-separated
+    #[arg(long = "nats", env = "REACH_NATS", value_name = "URL[,URL]", hide_env_values = true)]
+    pub urls: Option<Secret>,
+    /// User name
+    #[arg(long = "nats-user", env = "REACH_NATS_USER", requires = "urls")]
+    pub user: Option<String>,
+    /// That user's password
+    #[arg(long = "nats-password", env = "REACH_NATS_PASSWORD", requires = "user", hide_env_values = true)]
+    pub password: Option<Secret>,
+    /// The server's token
+    #[arg(
+        long = "nats-token",
+        env = "REACH_NATS_TOKEN",
+        value_name = "TOKEN",
+        requires = "urls",
+        hide_env_values = true
+    )]
+    pub nats_token: Option<Secret>,
+    /// An NKey seed, or a file that holds one
+    #[arg(
+        long = "nats-nkey",
+        env = "REACH_NATS_NKEY",
+        value_name = "SEED_OR_FILE",
+        requires = "urls",
+        hide_env_values = true
+    )]
+    pub nkey: Option<Secret>,
+    /// A .creds file
+    #[arg(long = "nats-creds", env = "REACH_NATS_CREDS", value_name = "FILE", requires = "urls")]
+    pub creds: Option<PathBuf>,
+    /// Require TLS, and trust this CA's certificate
+    #[arg(long = "nats-ca", env = "REACH_NATS_CA", value_name = "FILE", requires = "urls")]
+    pub ca: Option<PathBuf>,
+    /// A client certificate for mutual TLS
+    #[arg(long = "nats-cert", env = "REACH_NATS_CERT", value_name = "FILE", requires_all = ["urls", "key"])]
+    pub cert: Option<PathBuf>,
+    /// That certificate's private key
+    #[arg(long = "nats-key", env = "REACH_NATS_KEY", value_name = "FILE", requires = "cert")]
+    pub key: Option<PathBuf>,
+}
+
+/// The user part of a URL: a user and password, or a token alone.
+type UrlLogin = (String, Option<String>);
+
+impl Broker {
+    pub fn is_given(&self) -> bool {
+        self.urls.is_some()
+    }
+
+    /// The same settings, usable from any working folder.
+    pub fn with_absolute_paths(mut self) -> io::Result<Self> {
+        for file in [&mut self.creds, &mut self.ca, &mut self.cert, &mut self.key].into_iter().flatten() {
+            *file = path::absolute(&file)?;
+        }
+        if let Some(seed_file) = self.nkey.as_ref().and_then(|nkey| fs::canonicalize(nkey.expose()).ok()) {
+            self.nkey = Some(seed_file.to_string_lossy().as_ref().into());
+        }
+        Ok(self)
+    }
+
+    /// Every text that would let its holder log in.
+    pub fn secrets(&self) -> Vec<String> {
+        let flags = [&self.password, &self.nats_token, &self.nkey].into_iter().flatten();
+        let in_url = self.servers().ok().and_then(|(_, login)| login).map(|(user, password)| password.unwrap_or(user));
+        let encoded_url = self.urls.iter().filter(|urls| urls.expose().contains('@'));
+        flags.chain(encoded_url).map(|secret| secret.expose().to_owned()).chain(in_url).collect()
+    }
+
+    /// The addresses without their credentials, which then cannot reach a log or a message.
+    fn servers(&self) -> anyhow::Result<(Vec<ServerAddr>, Option<UrlLogin>)> {
+        let decoded = |part: &str| percent_decode_str(part).decode_utf8_lossy().into_owned();
+        let (mut servers, mut login) = (Vec::new(), None);
+        for written in self.urls.iter().flat_map(|urls| urls.expose().split(',')) {
+            let bad_url =
+                || anyhow!("--nats takes URLs such as nats://127.0.0.1:4222; percent-encode a password in one");
+            let mut url = written.trim().parse::<ServerAddr>().map_err(|_| bad_url())?.into_inner();
+            if url.path().len() > 1 || url.query().is_some() || url.fragment().is_some() {
+                return Err(bad_url());
+            }
+            if !url.username().is_empty() {
+                login = Some((decoded(url.username()), url.password().map(decoded)));
+            }
+            url.set_password(None).and(url.set_username("")).map_err(|()| bad_url())?;
+            servers.push(ServerAddr::from_url(url)?);
+        }
+        Ok((servers, login))
+    }
+
+    async fn log_in(&self, from_url: Option<UrlLogin>) -> anyhow::Result<ConnectOptions> {
+        let mut options = match from_url {
+            Some((user, Some(password))) => ConnectOptions::with_user_and_password(user, password),
+            Some((token, None)) => ConnectOptions::with_token(token),
+            None => ConnectOptions::new(),
+        };
+        if let Some(user) = &self.user {
+            options = options.user_and_password(user.clone(), self.password.as_ref().map_or("", Secret::expose).into());
+        }
+        if let Some(token) = &self.nats_token {
+            options = options.token(token.expose().into());
+        }
+        if let Some(nkey) = &self.nkey {
+            let seed = fs::read_to_string(nkey.expose()).unwrap_or_else(|_| nkey.expose().into());
+            if !seed.trim().starts_with("SU") {
+                bail!("--nats-nkey is neither a user's NKey seed (SU…) nor a readable file that holds one");
+            }
+            options = options.nkey(seed.trim().into());
+        }
+        for file in [&self.ca, &self.cert, &self.key].into_iter().flatten() {
+            fs::File::open(file).with_context(|| format!("cannot read {}", file.display()))?;
+        }
+        if let Some(file) = &self.creds {
+            options =
+                options.credentials_file(file).await.with_context(|| format!("cannot read {}", file.display()))?;
+        }
+        if let Some(ca) = &self.ca {
+            options = options.add_root_certificates(ca.clone()).require_tls(true);
+        }
+        if let (Some(cert), Some(key)) = (&self.cert, &self.key) {
+            options = options.add_client_certificate(cert.clone(), key.clone()).require_tls(true);
+        }
+        Ok(options)
+    }
+
+    /// Connects once. After that the connection is restored for as long as the process lives.
+    pub async fn connect(&self, mesh: MeshName) -> anyhow::Result<Bus> {
+        let (servers, login) = self.servers()?;
+        let addresses: Vec<_> = servers.iter().map(|server| format!("{}:{}", server.host(), server.port())).collect();
+        let (link_changes, link) = watch::channel(Link { connected: true, since: Instant::now(), reconnects: 0 });
+        let client = self
+            .log_in(login)
+            .await?
+            .name("agent-reach")
+            .connection_timeout(Duration::from_secs(3))
+            // With the defaults, a dead server would go unnoticed for three minutes.
+            .ping_interval(Duration::from_secs(10))
+            .reconnect_delay_callback(|attempt| {
+                retry::delay(attempt.saturating_sub(1) as u32, Duration::from_millis(250))
+            })
+            .event_callback(move |event| {
+                follow(&link_changes, event);
+                std::future::ready(())
+            })
+            .connect(servers)
+            .await
+            .map_err(|error| {
+                let next_step = match error.kind() {
+                    ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
+                        "check the credentials"
+                    }
+                    ConnectErrorKind::Tls => "check the certificates and --nats-ca",
+                    _ => "check the address, and that the server is running",
+                };
+                anyhow!("cannot connect to NATS at {}: {error}; {next_step}", addresses.join(", "))
+            })?;
+        Ok(Bus(Arc::new(Connection { client, mesh, link })))
+    }
+}
+
+fn follow(link: &watch::Sender<Link>, event: Event) {
+    let Link { connected, reconnects, .. } = *link.borrow();
+    match event {
+        Event::Connected if !connected => {
+            tracing::info!("reconnected to NATS");
+            link.send_replace(Link { connected: true, since: Instant::now(), reconnects: reconnects + 1 });
+        }
+        Event::Disconnected if connected => {
+            tracing::warn!("lost the connection to NATS; reconnecting");
+            link.send_replace(Link { connected: false, since: Instant::now(), reconnects });
+        }
+        Event::ServerError(error) => tracing::warn!(%error, "NATS reported an error"),
+        Event::SlowConsumer(_) => tracing::warn!("messages arrive faster than they are handled; some were dropped"),
+        other => tracing::debug!(event = %other, "NATS connection"),
+    }
+}

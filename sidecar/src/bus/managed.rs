@@ -1,0 +1,216 @@
+//! The private nats-server that `reach up` runs when it is given no other.
+
+use std::{
+    env, fs,
+    net::Ipv4Addr,
+    path::{Path, PathBuf},
+    process::Stdio,
+    time::Duration,
+};
+
+use anyhow::{Context, bail};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::{
+    io::AsyncReadExt,
+    net::TcpStream,
+    process::Command,
+    task::JoinHandle,
+    time::{Instant, sleep},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::Broker;
+use crate::{
+    host::{self, Child, files},
+    retry::Backoff,
+    secret::Secret,
+};
+
+/// Long enough to recover a large store after a crash.
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+const OLDEST_VERSION: [u32; 3] = [2, 9, 10];
+
+/// The nats-server program on this machine.
+pub struct Program {
+    pub path: PathBuf,
+    pub version: [u32; 3],
+}
+
+impl Program {
+    pub async fn find(given: Option<&Path>) -> anyhow::Result<Self> {
+        let path = env::var_os("PATH").unwrap_or_default();
+        // Debian installs it in /usr/sbin, which is not on an ordinary user's PATH.
+        let mut usual = env::split_paths(&path).chain(["/usr/sbin".into()]).map(|folder| folder.join("nats-server"));
+        let how_to_get_it = "Install it with `sudo apt-get install nats-server` or `brew install nats-server`, \
+            or use a running server with --nats URL";
+        let Some(path) = given.map(PathBuf::from).or_else(|| usual.find(|file| file.is_file())) else {
+            bail!("nats-server is not installed. {how_to_get_it}");
+        };
+        let printed = match Command::new(&path).arg("--version").output().await {
+            Ok(output) => String::from_utf8_lossy(&output.stdout).into_owned(),
+            Err(error) => bail!("cannot run nats-server as {}: {error}. {how_to_get_it}", path.display()),
+        };
+        let mut numbers = printed.split(|c: char| !c.is_ascii_digit()).filter_map(|digits| digits.parse().ok());
+        let version = [(); 3].map(|()| numbers.next().unwrap_or(0));
+        if version < OLDEST_VERSION {
+            bail!("{} says {:?}; nats-server 2.9.10 or newer is needed", path.display(), printed.trim());
+        }
+        Ok(Self { path, version })
+    }
+
+    /// Whether it knows `sync_interval`. Older servers refuse to start with it.
+    pub fn can_sync_every_write(&self) -> bool {
+        self.version >= [2, 10, 0]
+    }
+}
+
+/// Kept across restarts, so that other sidecars on this machine reconnect by themselves.
+#[derive(Serialize, Deserialize)]
+struct Login {
+    port: u16,
+    password: Secret,
+}
+
+impl Login {
+    const USER: &str = "reach";
+
+    fn read(folder: &Path) -> Option<Self> {
+        serde_json::from_slice(&fs::read(folder.join("login.json")).ok()?).ok()
+    }
+
+    fn broker(&self) -> Broker {
+        let urls = Some(format!("nats://127.0.0.1:{}", self.port).as_str().into());
+        Broker { urls, user: Some(Self::USER.into()), password: Some(self.password.clone()), ..Default::default() }
+    }
+}
+
+/// The server, when this process is the one that runs it.
+pub struct ManagedServer {
+    stop: CancellationToken,
+    supervisor: JoinHandle<()>,
+}
+
+impl ManagedServer {
+    /// Starts the server of `folder`, or joins it if another process already runs it.
+    pub async fn start_or_join(folder: PathBuf, program: Option<&Path>) -> anyhow::Result<(Broker, Option<Self>)> {
+        files::create_private_folder(&folder)?;
+        let deadline = Instant::now() + START_TIMEOUT;
+        let owner_lock = loop {
+            if let Some(lock) = files::try_lock(&folder.join("owner.lock"))? {
+                break lock;
+            }
+            if let Some(login) = Login::read(&folder)
+                && greets(login.port).await
+            {
+                return Ok((login.broker(), None));
+            }
+            pause_until(deadline).await.context("another `reach up` owns this data folder, but its NATS is silent")?;
+        };
+        let program = Program::find(program).await?;
+        // The server inherits this lock, so that a server whose owner was killed is gone before the next starts.
+        let store_lock = loop {
+            match files::try_lock(&folder.join("store.lock"))? {
+                Some(lock) => break lock,
+                None => pause_until(deadline).await.context("an earlier nats-server still uses this data folder")?,
+            }
+        };
+        let login = configure(&folder, &program)?;
+        let launcher = Launcher { folder, program, port: login.port, store_lock, _owner_lock: owner_lock };
+        let server = launcher.launch().await?;
+        let stop = CancellationToken::new();
+        let supervisor = tokio::spawn(launcher.supervise(server, stop.clone()));
+        Ok((login.broker(), Some(Self { stop, supervisor })))
+    }
+
+    pub async fn stop(self) {
+        self.stop.cancel();
+        let _ = self.supervisor.await;
+    }
+}
+
+fn configure(folder: &Path, program: &Program) -> anyhow::Result<Login> {
+    let login = match Login::read(folder) {
+        Some(login) if std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, login.port)).is_ok() => login,
+        _ => Login { port: host::free_port()?, password: Secret::generate("") },
+    };
+    // Relative paths: the server runs in `folder`, whose name then needs no quoting.
+    let mut config = json!({
+        "listen": format!("127.0.0.1:{}", login.port),
+        "authorization": {"user": Login::USER, "password": login.password},
+        "jetstream": {"store_dir": "."},
+        "log_file": "server.log",
+        "logfile_size_limit": 8 << 20,
+    });
+    if program.can_sync_every_write() {
+        config["jetstream"]["sync_interval"] = "always".into();
+    }
+    files::write_private(&folder.join("server.conf"), format!("{config:#}\n").as_bytes())?;
+    files::write_private(&folder.join("login.json"), &serde_json::to_vec(&login)?)?;
+    Ok(login)
+}
+
+struct Launcher {
+    folder: PathBuf,
+    program: Program,
+    port: u16,
+    store_lock: fs::File,
+    _owner_lock: fs::File,
+}
+
+impl Launcher {
+    async fn launch(&self) -> anyhow::Result<Child> {
+        let mut command = Command::new(std::path::absolute(&self.program.path)?);
+        command.args(["--config", "server.conf"]).current_dir(&self.folder);
+        command.env("GOMEMLIMIT", env::var_os("GOMEMLIMIT").unwrap_or("600MiB".into()));
+        command.stdin(self.store_lock.try_clone()?).stdout(Stdio::null());
+        let mut server = Child::spawn(&mut command).context("cannot start nats-server")?;
+        let log = self.folder.join("server.log");
+        let deadline = Instant::now() + START_TIMEOUT;
+        while !greets(self.port).await {
+            tokio::select! {
+                status = server.wait() => bail!("nats-server stopped at once ({}); see {}", status?, log.display()),
+                paused = pause_until(deadline) => paused.with_context(|| format!("nats-server is silent; see {}", log.display()))?,
+            }
+        }
+        Ok(server)
+    }
+
+    async fn supervise(self, mut server: Child, stop: CancellationToken) {
+        while let Some(status) = stop.run_until_cancelled(server.wait()).await {
+            tracing::warn!(status = ?status.ok(), "nats-server stopped; starting it again");
+            match stop.run_until_cancelled(self.relaunch()).await {
+                Some(restarted) => server = restarted,
+                None => break,
+            }
+        }
+        server.stop(STOP_TIMEOUT).await;
+    }
+
+    async fn relaunch(&self) -> Child {
+        let mut backoff = Backoff::up_to(Duration::from_secs(5));
+        loop {
+            sleep(backoff.next_delay()).await;
+            match self.launch().await {
+                Ok(server) => return server,
+                Err(error) => tracing::error!("{error:#}"),
+            }
+        }
+    }
+}
+
+/// Whether a NATS server is accepting clients on the port.
+async fn greets(port: u16) -> bool {
+    let greeting = async {
+        let mut word = [0; 4];
+        TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?.read_exact(&mut word).await.map(|_| word)
+    };
+    matches!(tokio::time::timeout(Duration::from_secs(1), greeting).await, Ok(Ok(word)) if &word == b"INFO")
+}
+
+async fn pause_until(deadline: Instant) -> anyhow::Result<()> {
+    sleep(Duration::from_millis(5)).await;
+    anyhow::ensure!(Instant::now() < deadline, "gave up after {} s", START_TIMEOUT.as_secs());
+    Ok(())
+}

@@ -1,0 +1,101 @@
+//! The only code that speaks to NATS: the connection, stores, mirrors and lines between sidecars.
+
+mod connect;
+mod error;
+pub mod managed;
+mod mirror;
+mod store;
+mod switchboard;
+
+use std::{sync::Arc, time::Duration};
+
+use async_nats::{Client, HeaderMap, Message, connection::State};
+use bytes::Bytes;
+pub use connect::Broker;
+pub use error::BusError;
+pub use mirror::{Change, Mirror, Replica};
+use reach_schemas::MeshName;
+pub use store::{Entry, Store, StoreSpec, key_token, name_in_key};
+pub use switchboard::{Incoming, Line, SidecarId, Switchboard};
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout},
+};
+
+/// How long the broker may take to answer a request.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// A connection to NATS, confined to one mesh.
+#[derive(Clone)]
+pub struct Bus(Arc<Connection>);
+
+struct Connection {
+    client: Client,
+    mesh: MeshName,
+    link: watch::Receiver<Link>,
+}
+
+/// The state of the connection, and when it last changed.
+#[derive(Clone, Copy, Debug)]
+pub struct Link {
+    pub connected: bool,
+    pub since: Instant,
+    pub reconnects: u64,
+}
+
+impl Bus {
+    pub fn mesh(&self) -> &MeshName {
+        &self.0.mesh
+    }
+
+    pub fn link(&self) -> Link {
+        *self.0.link.borrow()
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.0.client.connection_state() == State::Connected
+    }
+
+    pub fn server_version(&self) -> String {
+        self.0.client.server_info().version
+    }
+
+    /// Wakes at each change of the link from now on.
+    pub fn watch_link(&self) -> watch::Receiver<Link> {
+        let mut link = self.0.link.clone();
+        link.mark_unchanged();
+        link
+    }
+
+    pub async fn until_connected(&self) {
+        let _ = self.watch_link().wait_for(|link| link.connected).await;
+    }
+
+    /// Returns once the server has read everything sent so far.
+    pub async fn flush(&self) {
+        // Nobody listens there, so the answer is the server's own "no responders".
+        let _ = self.request(self.subject("flush"), None, Bytes::new()).await;
+    }
+
+    fn subject(&self, rest: impl std::fmt::Display) -> String {
+        format!("reach.{}.{rest}", self.0.mesh)
+    }
+
+    /// A request that is never queued while disconnected, and that ends when the connection does.
+    async fn request(&self, subject: String, headers: Option<HeaderMap>, body: Bytes) -> Result<Message, BusError> {
+        let mut link = self.watch_link();
+        if !self.is_connected() {
+            return Err(BusError::Disconnected);
+        }
+        let mut request = async_nats::Request::new().payload(body).timeout(None);
+        request.headers = headers;
+        tokio::select! {
+            biased;
+            answer = timeout(ANSWER_TIMEOUT, self.0.client.send_request(subject, request)) => match answer {
+                Ok(answer) => answer.map_err(|error| BusError::from_request(&error, self.0.client.max_payload())),
+                Err(_) => Err(BusError::NoAnswer),
+            },
+            _ = link.changed() => Err(BusError::Disconnected),
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! The call chain, which is how loops are refused, and the headers that carry it.
+
+use std::{fmt, str::FromStr};
+
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use reach_schemas::{Agent, AgentId, ErrorCode, Result, TraceId};
+use serde::{Deserialize, Serialize};
+
+use crate::digest::digest;
+
+const DEFAULT_MAX_HOPS: u32 = 8;
+const HIGHEST_MAX_HOPS: u32 = 32;
+const HEADER_VERSION: &str = "1.";
+
+/// Where in its tree a call stands.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Context {
+    pub trace_id: TraceId,
+    pub sampled: bool,
+    /// The agents so far, from the first sender on.
+    pub chain: Vec<AgentId>,
+    /// The calls that led here.
+    pub hops: u32,
+    pub max_hops: u32,
+}
+
+impl Context {
+    pub fn root(trace_id: TraceId, sampled: bool) -> Self {
+        Self { trace_id, sampled, chain: Vec::new(), hops: 0, max_hops: DEFAULT_MAX_HOPS }
+    }
+
+    /// Adds what the caller says of the chain. That can only tighten the rules of a nested call.
+    pub fn extend(&mut self, visited: Vec<AgentId>, hops: Option<u32>, max_hops: Option<u32>) -> Result<()> {
+        let ceiling = if self.hops == 0 { HIGHEST_MAX_HOPS } else { self.max_hops };
+        if max_hops.is_some_and(|limit| !(1..=HIGHEST_MAX_HOPS).contains(&limit)) {
+            return Err(ErrorCode::BadRequest.because(format!("max_hops must be 1 to {HIGHEST_MAX_HOPS}.")));
+        }
+        self.max_hops = max_hops.unwrap_or(self.max_hops).min(ceiling);
+        self.hops = self.hops.max(hops.unwrap_or(0)).max(visited.len().saturating_sub(1) as u32);
+        // A longer list has used up every hop already.
+        for agent in visited.into_iter().take(HIGHEST_MAX_HOPS as usize + 1) {
+            if !self.chain.contains(&agent) {
+                self.chain.push(agent);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn sent_by(&mut self, sender: &AgentId) {
+        if self.chain.last() != Some(sender) {
+            self.chain.push(sender.clone());
+        }
+    }
+
+    /// Whether the next hop may go to `agent`.
+    pub fn check(&self, agent: &Agent) -> Result<()> {
+        let refused = |code: ErrorCode, why: String| {
+            let chain = self.entering(&agent.id).chain;
+            let message = format!("{why}: {}. Answer with what you have instead of calling on.", chain.join(" -> "));
+            Err(code.because(message).with(|facts| facts.chain = Some(chain)))
+        };
+        if !agent.reentrant && self.chain.contains(&agent.id) {
+            return refused(ErrorCode::LoopDetected, format!("Agent \"{}\" is already on this call chain", agent.id));
+        }
+        if self.hops >= self.max_hops {
+            return refused(ErrorCode::TooManyHops, format!("This call chain has used its {} hops", self.max_hops));
+        }
+        Ok(())
+    }
+
+    /// The context in which `agent` serves this call.
+    pub fn entering(&self, agent: &AgentId) -> Self {
+        let chain = self.chain.iter().chain([agent]).cloned().collect();
+        Self { chain, hops: self.hops.saturating_add(1), trace_id: self.trace_id.clone(), ..*self }
+    }
+
+    /// The value of `Reach-Context`, which is opaque to agents.
+    pub fn to_header(&self) -> String {
+        let packed = postcard::to_extend(self, Vec::with_capacity(128)).unwrap_or_default();
+        let mut header = String::with_capacity(HEADER_VERSION.len() + packed.len() * 4 / 3 + 4) + HEADER_VERSION;
+        BASE64_URL_SAFE_NO_PAD.encode_string(packed, &mut header);
+        header
+    }
+
+    pub fn from_header(header: &[u8]) -> Result<Self> {
+        let packed =
+            header.strip_prefix(HEADER_VERSION.as_bytes()).and_then(|text| BASE64_URL_SAFE_NO_PAD.decode(text).ok());
+        let context = packed.and_then(|packed| postcard::from_bytes::<Self>(&packed).ok());
+        // Each hop adds its target, and at most its sender.
+        context.filter(|context| context.chain.len() <= 3 * HIGHEST_MAX_HOPS as usize + 1).ok_or_else(|| {
+            ErrorCode::BadRequest.because("The Reach-Context header is damaged. Pass it on exactly as it was received.")
+        })
+    }
+
+    pub fn trace_parent(&self, span: u64) -> TraceParent {
+        let id = self.trace_id.as_str();
+        let own_bits = u128::from_str_radix(id, 16).ok().filter(|bits| id.len() == 32 && *bits != 0);
+        TraceParent { trace: own_bits.unwrap_or_else(|| digest(&[id.as_bytes()])), span, sampled: self.sampled }
+    }
+}
+
+/// The W3C `traceparent` header.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TraceParent {
+    pub trace: u128,
+    pub span: u64,
+    pub sampled: bool,
+}
+
+impl FromStr for TraceParent {
+    type Err = ();
+
+    fn from_str(header: &str) -> Result<Self, ()> {
+        let mut fields = header.split('-');
+        let mut hex = |digits: usize| {
+            let field = fields.next().filter(|field| field.len() == digits).ok_or(())?;
+            u128::from_str_radix(field, 16).map_err(drop)
+        };
+        let (version, trace, span, flags) = (hex(2)?, hex(32)?, hex(16)? as u64, hex(2)?);
+        (version != 0xff && trace != 0 && span != 0).then_some(Self { trace, span, sampled: flags & 1 == 1 }).ok_or(())
+    }
+}
+
+impl fmt::Display for TraceParent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "00-{:032x}-{:016x}-0{}", self.trace, self.span, u8::from(self.sampled))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use reach_schemas::Manifest;
+    use serde_json::json;
+
+    use super::*;
+
+    fn agent(id: &str, reentrant: bool) -> Agent {
+        Manifest::from_value(json!({"id": id, "reentrant": reentrant})).unwrap().agent
+    }
+
+    #[test]
+    fn the_ninth_hop_is_refused_even_for_a_reentrant_agent() {
+        let (again, mut context) = (agent("again", true), Context::root(1.into(), false));
+        for _ in 0..8 {
+            context.check(&again).unwrap();
+            context = Context::from_header(context.entering(&again.id).to_header().as_bytes()).unwrap();
+        }
+        assert_eq!(context.check(&again).unwrap_err().code, ErrorCode::TooManyHops);
+    }
+
+    #[test]
+    fn only_a_first_call_can_raise_the_limit() {
+        let mut first = Context::root(1.into(), false);
+        first.extend(vec![], None, Some(12)).unwrap();
+        let mut nested = first.entering(&agent("a", false).id);
+        nested.extend(vec![], Some(0), Some(20)).unwrap();
+        assert_eq!((nested.hops, nested.max_hops), (1, 12));
+    }
+
+    #[test]
+    fn trace_parents_round_trip_and_nonsense_is_ignored() {
+        let header = "00-000000000000000000000000000000ab-00000000000000cd-01";
+        assert_eq!(header.parse::<TraceParent>().unwrap().to_string(), header);
+        for bad in ["", "00-ab-cd-01", &header.replace("ab", "00"), &header.replace("cd", "zz")] {
+            assert!(bad.parse::<TraceParent>().is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! The command line. Each command has a file; what several share is in `options`, `serving` and `output`.
+
+mod agents;
+mod call;
+mod discover;
+mod doctor;
+mod manifest_file;
+mod options;
+mod output;
+mod run;
+mod serving;
+mod token;
+mod up;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Lets AI agents find and call each other: local HTTP in, NATS in between.
+#[derive(Parser)]
+#[command(
+    name = "reach",
+    version,
+    after_help = "Every flag also has a REACH_* variable, shown in each command's help."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    place: options::Place,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Start a sidecar, and a private NATS server unless --nats names one
+    Up(up::Up),
+    /// Run an agent with a sidecar of its own
+    Run(run::Run),
+    /// Print a new token, or list or revoke tokens
+    Token(token::Token),
+    /// List the agents on the mesh, or show one
+    Agents(agents::Agents),
+    /// Find the providers of a capability
+    Discover(discover::Discover),
+    /// Call an agent and print its reply
+    Call(call::Call),
+    /// Check this machine's set-up, and say what to mend
+    Doctor(doctor::Doctor),
+}
+
+pub fn main() -> ExitCode {
+    let Cli { command, place } = Cli::parse();
+    let running = async {
+        match command {
+            Command::Up(command) => command.run(&place).await,
+            Command::Run(command) => command.run(&place).await,
+            Command::Token(command) => command.run(&place).await,
+            Command::Agents(command) => command.run(&place).await,
+            Command::Discover(command) => command.run(&place).await,
+            Command::Call(command) => command.run(&place).await,
+            Command::Doctor(command) => command.run(&place).await,
+        }
+    };
+    // One thread carries tens of thousands of calls a second, and hands none of them between cores.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let outcome = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
+        let outcome = runtime.block_on(running);
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.unwrap_or_else(|error| output::fail(&error))
+}

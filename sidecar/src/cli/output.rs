@@ -1,0 +1,85 @@
+//! Printing: tables for people, JSON for programs.
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+    time::Duration,
+};
+
+use comfy_table::{Table, presets};
+use reach_schemas::Stats;
+use serde::Serialize;
+
+pub fn bytes(bytes: &[u8]) -> anyhow::Result<()> {
+    let mut stdout = io::stdout().lock();
+    Ok(stdout.write_all(bytes).and_then(|()| stdout.flush())?)
+}
+
+pub fn line(text: impl std::fmt::Display) -> anyhow::Result<()> {
+    bytes(format!("{text}\n").as_bytes())
+}
+
+pub fn json(value: &impl Serialize) -> anyhow::Result<()> {
+    line(serde_json::to_string(value)?)
+}
+
+/// Other people's text, with nothing in it that a terminal would act on.
+pub fn plain(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() && c != '\n' && c != '\t' { '\u{fffd}' } else { c }).collect()
+}
+
+/// `if_empty` goes to stderr in place of a table without rows.
+pub fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+    if_empty: &str,
+) -> anyhow::Result<()> {
+    let cell = |text: String| {
+        let text = plain(&text).replace(['\n', '\t'], " ");
+        text.char_indices().nth(72).map(|(cut, _)| format!("{}…", &text[..cut])).unwrap_or(text)
+    };
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING).set_header(header).add_rows(rows.map(|row| row.map(cell)));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    if table.is_empty() {
+        eprintln!("{if_empty}");
+        return Ok(());
+    }
+    line(table.trim_fmt())
+}
+
+/// In its one largest unit.
+pub fn roughly(duration: Duration) -> String {
+    match duration.as_secs() {
+        seconds @ ..120 => format!("{seconds}s"),
+        seconds @ ..7200 => format!("{}m", seconds / 60),
+        seconds @ ..172_800 => format!("{}h", seconds / 3600),
+        seconds => format!("{}d", seconds / 86_400),
+    }
+}
+
+/// The columns CALLS, SUCCESS and LATENCY.
+pub fn figures(stats: &Stats) -> [String; 3] {
+    let or_dash = |figure: Option<String>| figure.unwrap_or("-".into());
+    [
+        stats.calls.to_string(),
+        or_dash(stats.success_rate.map(|rate| format!("{:.0}%", rate * 100.0))),
+        or_dash(stats.latency_ms.map(|latency| format!("{latency:.1} ms"))),
+    ]
+}
+
+/// With `--json`, a sidecar's error is a result like any other, and goes to stdout.
+pub fn or_json_error<T>(result: Result<T, reach_client::Error>, as_json: bool) -> anyhow::Result<T> {
+    if let (Err(reach_client::Error::Refused(error)), true) = (&result, as_json) {
+        json(error)?;
+    }
+    Ok(result?)
+}
+
+pub fn fail(error: &anyhow::Error) -> ExitCode {
+    // The reader has seen enough, as in `reach agents | head`.
+    if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
+        eprintln!("error: {}", plain(&format!("{error:#}")));
+    }
+    ExitCode::FAILURE
+}

@@ -1,0 +1,122 @@
+//! What `reach up` and `reach run` share: a sidecar's flags, and stopping it on a signal.
+
+use std::{
+    net::{SocketAddr, ToSocketAddrs},
+    path::PathBuf,
+};
+
+use anyhow::Context;
+use bytesize::ByteSize;
+use clap::builder::FalseyValueParser;
+use futures_util::future::try_join_all;
+use reach_schemas::{Manifest, Seconds};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use super::{manifest_file, options::Place};
+use crate::{
+    access::{AllowedEndpoint, EndpointPolicy},
+    bus::Broker,
+    sidecar::{Listeners, Settings, Sidecar},
+    telemetry::logs::LogOptions,
+};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sidecar")]
+pub struct SidecarOptions {
+    /// Where agents reach the sidecar [default: 127.0.0.1:9501 for `up`, a free port for `run`]
+    #[arg(long, env = "REACH_LISTEN", value_name = "ADDR", value_parser = socket_address)]
+    listen: Option<SocketAddr>,
+    /// Also serve /metrics, /healthz and /readyz here
+    #[arg(long, env = "REACH_METRICS_LISTEN", value_name = "ADDR", value_parser = socket_address)]
+    metrics_listen: Option<SocketAddr>,
+    /// Serve the agent of this JSON or YAML manifest (repeatable)
+    #[arg(long = "manifest", env = "REACH_MANIFEST", value_name = "PATH", value_delimiter = ',')]
+    manifests: Vec<PathBuf>,
+    /// Keep ID.token in this folder for each manifest
+    #[arg(long, env = "REACH_TOKEN_DIR", value_name = "DIR")]
+    pub token_dir: Option<PathBuf>,
+    /// Refuse callers without a token. Always on when --listen is not loopback
+    #[arg(long, env = "REACH_REQUIRE_TOKEN", value_parser = FalseyValueParser::new())]
+    require_token: bool,
+    /// Let agents register endpoints there, beside loopback (repeatable)
+    #[arg(long, env = "REACH_ALLOW_ENDPOINT", value_name = "HOST_OR_CIDR", value_delimiter = ',')]
+    allow_endpoint: Vec<AllowedEndpoint>,
+    /// The largest payload, and the largest reply that is not streamed
+    #[arg(long, env = "REACH_MAX_BODY", value_name = "SIZE", default_value = "64MiB")]
+    max_body: ByteSize,
+    /// How long calls in flight may take to finish after SIGTERM. A second signal stops at once
+    #[arg(long, env = "REACH_SHUTDOWN_TIMEOUT", value_name = "DURATION", default_value = "30s")]
+    shutdown_timeout: Seconds,
+    #[command(flatten)]
+    pub broker: Broker,
+    #[command(flatten)]
+    logs: LogOptions,
+}
+
+fn socket_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let found = text.to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
+    found.ok_or("give a host and a port, such as 127.0.0.1:9501")
+}
+
+/// All that can fail without the broker, done before anything is started.
+pub struct Prepared {
+    listeners: Listeners,
+    manifests: Vec<(PathBuf, Manifest)>,
+}
+
+impl SidecarOptions {
+    pub fn prepare(&self, default_listen: &str) -> anyhow::Result<Prepared> {
+        self.logs.install();
+        let manifests = self.manifests.iter().map(|path| Ok((path.clone(), manifest_file::load(path)?)));
+        let manifests = manifests.collect::<anyhow::Result<_>>()?;
+        let listeners = Listeners::bind(self.listen.map_or_else(|| default_listen.parse(), Ok)?, self.metrics_listen)?;
+        Ok(Prepared { listeners, manifests })
+    }
+
+    pub async fn start(
+        &self,
+        prepared: Prepared,
+        broker: Broker,
+        place: &Place,
+        is_shared: bool,
+    ) -> anyhow::Result<Sidecar> {
+        let settings = Settings {
+            mesh: place.mesh.clone(),
+            broker,
+            policy: EndpointPolicy(self.allow_endpoint.clone()),
+            require_token: self.require_token,
+            max_body: self.max_body.as_u64().min(u32::MAX.into()) as usize,
+        };
+        let data_dir = place.data_dir()?;
+        let mut sidecar = Sidecar::join(settings, prepared.listeners, &data_dir).await?;
+        try_join_all(prepared.manifests.into_iter().map(async |(path, manifest)| {
+            if let Some(folder) = &self.token_dir {
+                sidecar.token_in(folder, &manifest.agent.id).await?;
+            }
+            sidecar.host(manifest).await.with_context(|| path.display().to_string())
+        }))
+        .await?;
+        sidecar.open(&data_dir, is_shared)?;
+        Ok(sidecar)
+    }
+
+    pub async fn stop(&self, sidecar: Sidecar, signals: &mut StopSignals) {
+        sidecar.shut_down(async { drop(tokio::time::timeout(self.shutdown_timeout.0, signals.next()).await) }).await;
+    }
+}
+
+pub struct StopSignals([Signal; 2]);
+
+impl StopSignals {
+    pub fn listen() -> std::io::Result<Self> {
+        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    pub async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! `reach token`
+
+use std::{
+    process::ExitCode,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use anyhow::{Context, ensure};
+use clap::builder::FalseyValueParser;
+use reach_schemas::AgentId;
+use serde_json::json;
+
+use super::{options::Place, output};
+use crate::{
+    access::{Principal, Tokens},
+    bus::Broker,
+};
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("action").required(true))]
+pub struct Token {
+    /// The agent that the token is for. From now on, only its tokens can act as this id
+    #[arg(group = "action")]
+    id: Option<AgentId>,
+    /// A token that may do everything
+    #[arg(long, group = "action", env = "REACH_OPERATOR")]
+    operator: bool,
+    /// List the tokens. Only their hashes are stored, so none is shown
+    #[arg(long, group = "action", env = "REACH_LIST")]
+    list: bool,
+    /// Revoke a token (itself, or its id from --list), or all tokens of an agent
+    #[arg(long, group = "action", env = "REACH_REVOKE", value_name = "TOKEN_OR_ID", hide_env_values = true)]
+    revoke: Option<String>,
+    /// Print the list as JSON
+    #[arg(long, env = "REACH_JSON", value_parser = FalseyValueParser::new())]
+    json: bool,
+    #[command(flatten)]
+    broker: Broker,
+}
+
+impl Token {
+    pub async fn run(self, place: &Place) -> anyhow::Result<ExitCode> {
+        let bus = place.broker(&self.broker)?.connect(place.mesh.clone()).await?;
+        let tokens = Tokens::open(&bus).await.context("cannot open the mesh")?;
+        if self.list {
+            list(&tokens, self.json)?;
+        } else if let Some(which) = self.revoke {
+            let count = tokens.revoke(which.trim()).await?;
+            ensure!(count > 0, "no token matches: `reach token --list` shows what there is");
+            eprintln!("Revoked {count} token{}.", if count == 1 { "" } else { "s" });
+        } else {
+            output::line(tokens.issue(self.id.map_or(Principal::Operator, Principal::Agent)).await?.expose())?;
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+fn list(tokens: &Tokens, as_json: bool) -> anyhow::Result<()> {
+    let all = tokens.list();
+    if as_json {
+        let entries =
+            all.iter().map(|(id, grant)| json!({"token_id": id, "holder": grant.holder, "created": grant.created}));
+        return output::json(&json!({"tokens": Vec::from_iter(entries)}));
+    }
+    let rows = all.into_iter().map(|(id, grant)| {
+        let age = SystemTime::now().duration_since(UNIX_EPOCH + Duration::from_secs(grant.created)).unwrap_or_default();
+        [id, grant.holder.sender(None).name().into(), output::roughly(age)]
+    });
+    output::table(["TOKEN ID", "HOLDER", "AGE"], rows, "No tokens. `reach token ID` makes one.")
+}

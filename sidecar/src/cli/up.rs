@@ -1,0 +1,42 @@
+//! `reach up`
+
+use std::{path::PathBuf, process::ExitCode};
+
+use super::{
+    options::{DEFAULT_LISTEN, Place},
+    serving::{SidecarOptions, StopSignals},
+};
+use crate::bus::managed::ManagedServer;
+
+#[derive(clap::Args)]
+pub struct Up {
+    /// The nats-server program to run [default: the one on PATH]
+    #[arg(long, env = "REACH_NATS_SERVER", value_name = "PATH")]
+    nats_server: Option<PathBuf>,
+    #[command(flatten)]
+    sidecar: SidecarOptions,
+}
+
+impl Up {
+    pub async fn run(self, place: &Place) -> anyhow::Result<ExitCode> {
+        let prepared = self.sidecar.prepare(DEFAULT_LISTEN)?;
+        let (broker, server) = match self.sidecar.broker.is_given() {
+            true => (self.sidecar.broker.clone(), None),
+            false => {
+                ManagedServer::start_or_join(place.data_dir()?.server_folder(), self.nats_server.as_deref()).await?
+            }
+        };
+        let serving = async {
+            let mut signals = StopSignals::listen()?;
+            let sidecar = self.sidecar.start(prepared, broker, place, true).await?;
+            signals.next().await;
+            self.sidecar.stop(sidecar, &mut signals).await;
+            Ok(ExitCode::SUCCESS)
+        };
+        let outcome = serving.await;
+        if let Some(server) = server {
+            server.stop().await;
+        }
+        outcome
+    }
+}

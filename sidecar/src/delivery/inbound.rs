@@ -1,0 +1,101 @@
+//! Serving calls that come from other sidecars.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use reach_schemas::ErrorCode;
+use tokio::time::Instant;
+
+use super::{
+    Delivery, Parcel,
+    wire::{self, Break, CallHead, Channel, Frame},
+};
+use crate::{
+    bus::{BusError, Line, Switchboard},
+    call::{Answer, Body, Payload},
+};
+
+/// A call that seems older than this is run only once its caller confirms that it still waits.
+const SUSPICIOUS_AGE: Duration = Duration::from_millis(500);
+
+impl Delivery {
+    /// Takes calls from the mesh, with payloads of up to `max_body` bytes.
+    pub async fn listen(self: &Arc<Self>, switchboard: &Arc<Switchboard>, max_body: usize) -> Result<(), BusError> {
+        let delivery = self.clone();
+        switchboard
+            .listen(move |line, first| drop(delivery.lines.spawn(delivery.clone().serve(line, first, max_body))))
+            .await
+    }
+
+    async fn serve(self: Arc<Self>, line: Line, first: Bytes, max_body: usize) {
+        let Ok((Frame::Call(head), start)) = wire::decode(first) else { return };
+        let deadline = Instant::now() + head.timeout;
+        let mut channel = Channel::serving(line, deadline);
+        let serving = async {
+            let payload = Payload::new(receive_payload(&mut channel, &head, start, max_body).await?).await;
+            let parcel = Parcel {
+                agent: &head.agent,
+                instance: head.instance,
+                capability: head.capability.as_ref(),
+                envelope: &head.envelope,
+                payload: &payload,
+                deadline,
+            };
+            let answer = channel.attend(self.deliver(&parcel)).await??;
+            send_answer(&mut channel, answer).await
+        };
+        if let Err(Break::Failed(error)) = serving.await {
+            let _ = channel.send_failure(&error).await;
+        }
+    }
+}
+
+async fn receive_payload(
+    channel: &mut Channel,
+    head: &CallHead<'_>,
+    start: Bytes,
+    max_body: usize,
+) -> Result<Bytes, Break> {
+    if head.length > max_body as u64 {
+        let message =
+            format!("The sidecar of \"{}\" takes at most {max_body} bytes (--max-body). Send less.", head.agent);
+        return Err(ErrorCode::TooLarge.because(message).into());
+    }
+    let was_held_up = head.sent_at.elapsed().is_ok_and(|age| age >= head.timeout.min(SUSPICIOUS_AGE));
+    if start.len() as u64 == head.length && !was_held_up {
+        return Ok(start);
+    }
+    let mut payload = Vec::with_capacity(head.length as usize);
+    payload.extend_from_slice(&start);
+    loop {
+        match channel.receive_chunk().await {
+            Ok(Some(chunk)) => payload.extend_from_slice(&chunk),
+            Ok(None) => return Ok(payload.into()),
+            Err(Break::Garbled) => {
+                return Err(ErrorCode::AgentUnreachable.because("part of the call was lost on the way").into());
+            }
+            Err(other) => return Err(other),
+        }
+    }
+}
+
+async fn send_answer(channel: &mut Channel, Answer { head, body }: Answer) -> Result<(), Break> {
+    let frame = Frame::Answer(head, body.length());
+    match body {
+        Body::Whole(mut bytes) => {
+            channel.send(frame, &mut bytes).await?;
+            if bytes.is_empty() {
+                return Ok(());
+            }
+            channel.send_chunks(bytes).await?;
+        }
+        Body::Streamed(mut chunks) => {
+            channel.send(frame, &mut Bytes::new()).await?;
+            while let Some(chunk) = channel.attend(chunks.next()).await? {
+                channel.send_chunks(chunk?).await?;
+            }
+        }
+    }
+    channel.send_end().await
+}

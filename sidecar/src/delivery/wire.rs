@@ -1,0 +1,261 @@
+//! What two sidecars say to each other during one call.
+//!
+//! A small call is one `Call` frame and one `Answer` frame, each followed by its body. What does not fit
+//! follows in numbered chunks, no faster than the reader asks for them.
+
+use std::{
+    borrow::Cow,
+    pin::{Pin, pin},
+    time::{Duration, SystemTime},
+};
+
+use bytes::{Buf, Bytes};
+use reach_schemas::{AgentId, CapabilityName, Error};
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, Sleep, sleep_until};
+
+use crate::{
+    bus::{BusError, Incoming, Line},
+    call::{AnswerHead, Envelope},
+    registry::InstanceId,
+    stored::to_json,
+};
+
+/// A call that is not answered by then is confirmed as accepted.
+const FIRST_PULSE: Duration = Duration::from_millis(250);
+const PULSE_INTERVAL: Duration = Duration::from_millis(1500);
+
+/// A sidecar that says nothing for this long is dead or frozen.
+const LONGEST_SILENCE: Duration = Duration::from_millis(5500);
+
+/// After a broker restart, a living caller may miss a pulse or two before it is subscribed again.
+const BOUNCES_UNTIL_GONE: u8 = 3;
+
+/// The agent's sidecar knows more about a timeout, so its verdict gets this long to arrive.
+const VERDICT_TIME: Duration = Duration::from_millis(100);
+
+/// Small enough that other calls on the connection never wait long behind a chunk.
+const LARGEST_CHUNK: usize = 256 * 1024;
+
+/// Chunks under way at once.
+const WINDOW: u32 = 16;
+
+#[derive(Serialize, Deserialize)]
+pub enum Frame<'a> {
+    Call(CallHead<'a>),
+    /// With the body's length, if known.
+    Answer(AnswerHead, Option<u64>),
+    Chunk(u32),
+    /// With the number of chunks.
+    End(u32),
+    /// Chunks below this number may be sent.
+    Want(u32),
+    /// Followed by the error as JSON.
+    Failed,
+    Cancel,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct CallHead<'a> {
+    pub agent: AgentId,
+    pub instance: InstanceId,
+    pub capability: Option<CapabilityName>,
+    pub envelope: Cow<'a, Envelope>,
+    pub length: u64,
+    pub timeout: Duration,
+    /// Only a hint that the call may have been held up: hosts' clocks need not agree.
+    pub sent_at: SystemTime,
+}
+
+/// Why a conversation ended early.
+pub enum Break {
+    /// The peer is not connected to the broker.
+    Gone,
+    Silent,
+    Late,
+    Cancelled,
+    /// A message was lost or cannot be read.
+    Garbled,
+    Broker(BusError),
+    Failed(Error),
+}
+
+impl From<Error> for Break {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+#[derive(PartialEq)]
+enum Role {
+    Calling,
+    Serving { bounces: u8 },
+}
+
+pub struct Channel {
+    line: Line,
+    role: Role,
+    deadline: Instant,
+    /// The caller's patience, or the server's next pulse; never later than the deadline.
+    timer: Pin<Box<Sleep>>,
+    sent: u32,
+    may_send: u32,
+    received: u32,
+    asked_for: u32,
+    /// The peer has spoken, so it got the call.
+    pub heard: bool,
+    /// The peer has nothing more to do. Otherwise dropping a caller's channel cancels the call.
+    pub finished: bool,
+}
+
+pub fn decode(mut message: Bytes) -> Result<(Frame<'static>, Bytes), Break> {
+    let (frame, body) = postcard::take_from_bytes(&message).map_err(|_| Break::Garbled)?;
+    message.advance(message.len() - body.len());
+    Ok((frame, message))
+}
+
+impl Channel {
+    /// An answer may start without being asked for; the rest of a request may not.
+    pub fn calling(line: Line, deadline: Instant) -> Self {
+        Self::new(line, Role::Calling, deadline, LONGEST_SILENCE, (0, WINDOW))
+    }
+
+    pub fn serving(line: Line, deadline: Instant) -> Self {
+        Self::new(line, Role::Serving { bounces: 0 }, deadline, FIRST_PULSE, (WINDOW, 0))
+    }
+
+    fn new(line: Line, role: Role, deadline: Instant, first_tick: Duration, (may_send, asked_for): (u32, u32)) -> Self {
+        let deadline = deadline + VERDICT_TIME;
+        let timer = Box::pin(sleep_until(deadline.min(Instant::now() + first_tick)));
+        Self { line, role, deadline, timer, sent: 0, may_send, received: 0, asked_for, heard: false, finished: false }
+    }
+
+    /// Sends `frame` with as much of `body` as fits, and leaves the rest in `body`.
+    pub async fn send(&mut self, frame: Frame<'_>, body: &mut Bytes) -> Result<(), Break> {
+        let message = self.encode(&frame, body);
+        self.line.send(message, matches!(frame, Frame::Call(_))).await.map_err(Break::Broker)
+    }
+
+    fn encode(&self, frame: &Frame<'_>, body: &mut Bytes) -> Vec<u8> {
+        let size = body.len().min(LARGEST_CHUNK);
+        let mut message = postcard::to_extend(frame, self.line.draft(256 + size)).unwrap_or_default();
+        let size = size.min(self.line.capacity().saturating_sub(message.len()));
+        message.extend_from_slice(&body[..size]);
+        body.advance(size);
+        message
+    }
+
+    /// Sends bytes in chunks, waiting whenever the reader is behind.
+    pub async fn send_chunks(&mut self, mut bytes: Bytes) -> Result<(), Break> {
+        while !bytes.is_empty() {
+            while self.sent >= self.may_send {
+                self.receive().await?;
+            }
+            self.send(Frame::Chunk(self.sent), &mut bytes).await?;
+            self.sent += 1;
+        }
+        Ok(())
+    }
+
+    pub async fn send_end(&mut self) -> Result<(), Break> {
+        self.send(Frame::End(self.sent), &mut Bytes::new()).await
+    }
+
+    pub async fn send_failure(&mut self, error: &Error) -> Result<(), Break> {
+        self.send(Frame::Failed, &mut to_json(error).into()).await
+    }
+
+    /// The next chunk, or `None` after the last.
+    pub async fn receive_chunk(&mut self) -> Result<Option<Bytes>, Break> {
+        if self.received + WINDOW / 2 >= self.asked_for {
+            self.asked_for = self.received + WINDOW;
+            self.send(Frame::Want(self.asked_for), &mut Bytes::new()).await?;
+        }
+        match self.receive().await? {
+            (Frame::Chunk(number), chunk) if number == self.received => {
+                self.received += 1;
+                Ok(Some(chunk))
+            }
+            (Frame::End(count), _) if count == self.received => Ok(None),
+            _ => Err(Break::Garbled),
+        }
+    }
+
+    /// Does `work` while keeping the conversation alive, and gives it up if the conversation breaks.
+    pub async fn attend<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Break> {
+        let mut work = pin!(work);
+        loop {
+            tokio::select! {
+                biased;
+                heard = self.receive() => drop(heard?),
+                done = &mut work => return Ok(done),
+            }
+        }
+    }
+
+    pub async fn receive(&mut self) -> Result<(Frame<'static>, Bytes), Break> {
+        loop {
+            let incoming = tokio::select! {
+                biased;
+                incoming = self.line.receive() => incoming,
+                () = &mut self.timer => {
+                    self.tick().await?;
+                    continue;
+                }
+            };
+            match (incoming, &mut self.role) {
+                (Incoming::Bounced, Role::Serving { bounces }) if *bounces + 1 < BOUNCES_UNTIL_GONE => *bounces += 1,
+                (Incoming::Bounced, _) => return Err(Break::Gone),
+                (Incoming::Pulse, _) => self.note_life(),
+                (Incoming::Message(message), _) => {
+                    self.note_life();
+                    return self.interpret(message);
+                }
+            }
+        }
+    }
+
+    fn interpret(&mut self, message: Bytes) -> Result<(Frame<'static>, Bytes), Break> {
+        let (frame, body) = decode(message)?;
+        match frame {
+            Frame::Want(limit) => self.may_send = limit,
+            Frame::Cancel => return Err(Break::Cancelled),
+            Frame::Failed => {
+                self.finished = true;
+                return Err(serde_json::from_slice(&body).map_or(Break::Garbled, Break::Failed));
+            }
+            _ => {}
+        }
+        Ok((frame, body))
+    }
+
+    fn note_life(&mut self) {
+        self.heard = true;
+        if self.role == Role::Calling {
+            self.set_timer(LONGEST_SILENCE);
+        }
+    }
+
+    async fn tick(&mut self) -> Result<(), Break> {
+        if self.timer.deadline() >= self.deadline {
+            return Err(Break::Late);
+        }
+        if self.role == Role::Calling {
+            return Err(Break::Silent);
+        }
+        self.set_timer(PULSE_INTERVAL);
+        self.line.send(self.line.draft(0), true).await.map_err(Break::Broker)
+    }
+
+    fn set_timer(&mut self, after: Duration) {
+        self.timer.as_mut().reset(self.deadline.min(Instant::now() + after));
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        if self.role == Role::Calling && !self.finished {
+            self.line.send_in_background(self.encode(&Frame::Cancel, &mut Bytes::new()));
+        }
+    }
+}

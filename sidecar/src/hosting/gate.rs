@@ -1,0 +1,82 @@
+//! How many calls an instance gets at once, and how often from each caller.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter, clock::Clock};
+use reach_schemas::{AgentId, ErrorCode, RateLimit, Result, Seconds};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::access::{Sender, Trust};
+
+/// Calls that may wait for a slot. Further ones are refused as `overloaded`.
+const LONGEST_LINE: usize = 1024;
+
+pub struct Slots {
+    pub limit: usize,
+    free: Arc<Semaphore>,
+    waiting: AtomicUsize,
+}
+
+pub type Slot = OwnedSemaphorePermit;
+
+impl Slots {
+    pub fn new(limit: usize) -> Self {
+        Self { limit, free: Arc::new(Semaphore::new(limit)), waiting: AtomicUsize::new(0) }
+    }
+
+    pub fn in_use(&self) -> usize {
+        self.limit - self.free.available_permits()
+    }
+
+    /// Waits in line for a slot, first come first served.
+    pub async fn take(&self, agent: &AgentId) -> Result<Slot> {
+        struct InLine<'a>(&'a AtomicUsize);
+
+        impl Drop for InLine<'_> {
+            fn drop(&mut self) {
+                self.0.fetch_sub(1, Relaxed);
+            }
+        }
+
+        let (ahead, _in_line) = (self.waiting.fetch_add(1, Relaxed), InLine(&self.waiting));
+        if ahead < LONGEST_LINE
+            && let Ok(slot) = self.free.clone().acquire_owned().await
+        {
+            return Ok(slot);
+        }
+        let message = format!(
+            "Agent \"{agent}\" is at its max_concurrency of {}, with {LONGEST_LINE} calls waiting. Try again later.",
+            self.limit
+        );
+        Err(ErrorCode::Overloaded.because(message).with(|facts| facts.retry_after = Some(Seconds::new(1))))
+    }
+}
+
+pub struct Throttle {
+    pub limit: RateLimit,
+    callers: DefaultKeyedRateLimiter<Sender>,
+}
+
+impl Throttle {
+    pub fn new(limit: RateLimit) -> Option<Self> {
+        let interval = (limit.period / limit.calls.get()).max(Duration::from_nanos(1));
+        Some(Self { callers: RateLimiter::keyed(Quota::with_period(interval)?.allow_burst(limit.calls)), limit })
+    }
+
+    pub fn check(&self, agent: &AgentId, sender: &Sender) -> Result<()> {
+        // A name that is only claimed costs nothing to change, so all such callers share one allowance.
+        let caller =
+            Sender { id: sender.id.clone().filter(|_| sender.trust != Trust::Unverified), trust: sender.trust };
+        self.callers.check_key(&caller).map_err(|refused| {
+            let wait = Seconds::rounded(refused.wait_time_from(self.callers.clock().now()));
+            let message = format!("Agent \"{agent}\" allows each caller {} calls. Try again in {wait}.", self.limit);
+            ErrorCode::RateLimited.because(message).with(|facts| facts.retry_after = Some(wait))
+        })
+    }
+}

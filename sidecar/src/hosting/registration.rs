@@ -1,0 +1,218 @@
+//! Joining, renewing and leaving, and who may do which.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::{Mutex, RwLock};
+use reach_schemas::{AgentId, AgentState, ErrorCode, Manifest, Registered, Renewed, Result};
+use tokio::{
+    sync::Notify,
+    time::{Instant, timeout},
+};
+
+use super::{Hosting, Resident, Setup, Tenancy};
+use crate::{
+    access::{Principal, Provenance},
+    digest::digest,
+    registry::{self, Instance, InstanceId, Lease, Place, Presence},
+    work::sized_work,
+};
+
+/// Start-up does not wait longer for an agent's first answer; its keeper goes on asking.
+const FIRST_PROBE_TIMEOUT: Duration = Duration::from_millis(100);
+
+impl Hosting {
+    pub async fn register(
+        self: &Arc<Self>,
+        manifest: Manifest,
+        by: &Principal,
+        from: Provenance,
+    ) -> Result<Registered> {
+        let agent = manifest.agent.id.clone();
+        if self.is_stopping() {
+            return Err(
+                ErrorCode::AgentUnreachable.because("This sidecar is stopping. Register again once it is back.")
+            );
+        }
+        if *by == Principal::Unverified {
+            if manifest.has_access_rule() {
+                return Err(ErrorCode::TokenRequired.because(format!(
+                    "Without a token anyone could replace this manifest and its access rules. \
+                     Register with the token that `reach token {agent}` prints."
+                )));
+            }
+            self.tokens.catch_up().await?;
+        }
+        self.tokens.authorize(by, &agent)?;
+        let setup = self.prepare(Arc::new(manifest), from).await?;
+        let places = setup.places(self.loopback_id).await?;
+        self.check_places(&agent, &places, by)?;
+        if from == Provenance::File || setup.manifest.has_access_rule() {
+            self.tokens.protect(&agent).await?;
+        }
+        let answers = from != Provenance::File || timeout(FIRST_PROBE_TIMEOUT, setup.probe()).await.unwrap_or(false);
+        let lease = Lease {
+            lease_id: uuid::Uuid::new_v4().to_string(),
+            presence: if answers { Presence::Live } else { Presence::Down },
+            lasts: setup.manifest.ttl,
+            sidecar: self.sidecar,
+            home: self.home,
+            provenance: from,
+            verified: *by != Principal::Unverified,
+            places,
+            manifest: setup.manifest.clone(),
+        };
+        let registered =
+            Registered { agent_id: agent.clone(), lease_id: lease.lease_id.clone(), expires_in: lease.lasts };
+        let endpoint = setup.endpoint.url().as_str();
+        let id = InstanceId(digest(&[&self.home.to_be_bytes(), agent.as_str().as_bytes(), endpoint.as_bytes()]) as u64);
+        {
+            let _in_order = self.write_lock(id).await;
+            self.registry.write(id, &lease).await?;
+            self.move_in(id, setup, Tenancy::new(lease, Instant::now()));
+        }
+        if *by != Principal::Unverified && self.tokens.is_protected(&agent) {
+            // Whoever took the id before it was protected must get none of its calls.
+            self.forget_where(&agent, |instance| !instance.lease.verified).await?;
+        }
+        self.registry.prune(&agent).await;
+        tracing::info!(%agent, instance = %id, "registered");
+        Ok(registered)
+    }
+
+    /// Compiling a schema can take long, so it is done aside.
+    async fn prepare(&self, manifest: Arc<Manifest>, from: Provenance) -> Result<Setup> {
+        let has_schemas = manifest.capabilities.iter().any(|capability| capability.input_schema.is_some());
+        let policy = self.policy.clone();
+        sized_work(if has_schemas { usize::MAX } else { 0 }, move || Setup::new(manifest, from, &policy)).await
+    }
+
+    /// A second id for a protected agent's endpoint would be a way around its allow-list.
+    fn check_places(&self, agent: &AgentId, places: &[Place], by: &Principal) -> Result<()> {
+        // Many servers ignore the path, so without a token the whole server is off limits.
+        let same = |a: &Place, b: &Place| a.server == b.server && (a.path == b.path || *by == Principal::Unverified);
+        let (directory, now) = (self.registry.directory(), self.registry.now());
+        let taken = |other: &&Arc<Instance>| {
+            other.lease.places.iter().any(|theirs| places.iter().any(|ours| same(ours, theirs)))
+                && other.lease.presence != Presence::Left
+                && other.state(now) != AgentState::Expired
+                && other.agent() != agent
+                && self.tokens.is_protected(other.agent())
+        };
+        match (*by != Principal::Operator).then(|| directory.agents().flatten().find(taken)).flatten() {
+            Some(owner) => Err(ErrorCode::EndpointNotAllowed.because(format!(
+                "This endpoint belongs to the protected agent \"{}\". Use another port, or ask an operator to register it.",
+                owner.agent()
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    fn move_in(self: &Arc<Self>, id: InstanceId, mut setup: Setup, tenancy: Tenancy) {
+        let agent = setup.manifest.agent.id.clone();
+        let mut residents = self.residents.write();
+        let siblings = residents.entry(agent.clone()).or_default();
+        siblings.iter().for_each(|sibling| setup.continue_from(&sibling.setup(), sibling.id == id));
+        if let Some(resident) = siblings.iter().find(|sibling| sibling.id == id) {
+            *resident.setup.write() = Arc::new(setup);
+            return resident.change(|current, _| *current = tenancy);
+        }
+        let (setup, tenancy) = (RwLock::new(Arc::new(setup)), Mutex::new(tenancy));
+        let resident = Arc::new(Resident { id, agent, setup, tenancy, changed: Notify::new() });
+        siblings.push(resident.clone());
+        tokio::spawn(self.clone().keep(resident));
+    }
+
+    /// Serves again the agents that registered over HTTP with this data folder and address.
+    pub async fn take_back(self: &Arc<Self>) {
+        let now = Instant::now();
+        let ours = |instance: &&Arc<Instance>| {
+            let lease = &instance.lease;
+            (lease.home == self.home && lease.provenance != Provenance::File && lease.presence != Presence::Left)
+                && (instance.state(now) != AgentState::Expired || lease.is_renewed_by_sidecar())
+        };
+        let instances: Vec<_> = self.registry.directory().agents().flatten().filter(ours).cloned().collect();
+        for instance in instances {
+            let Ok(setup) = self.prepare(instance.lease.manifest.clone(), instance.lease.provenance).await else {
+                continue;
+            };
+            // It could send no heartbeat while we were away, so it gets a whole lease, unless it must first answer.
+            let (presence, lasts) = match instance.state(now) {
+                AgentState::Expired => (Presence::Down, reach_schemas::Seconds::new(0)),
+                _ => (Presence::Live, setup.manifest.ttl),
+            };
+            let mut tenancy =
+                Tenancy::new(Lease { presence, lasts, sidecar: self.sidecar, ..instance.lease.clone() }, now);
+            tenancy.write_again();
+            self.move_in(instance.id, setup, tenancy);
+        }
+    }
+
+    pub async fn heartbeat(&self, agent: &AgentId, lease_id: Option<&str>, by: &Principal) -> Result<Renewed> {
+        self.tokens.authorize(by, agent)?;
+        let Some(resident) = self.leaseholder(agent, lease_id)? else {
+            let mut gone = registry::absent(&self.registry.directory(), agent);
+            gone.message = format!("Agent \"{agent}\" has no such lease in force at this sidecar. Register again.");
+            return Err(gone);
+        };
+        resident.change(Tenancy::renew);
+        // The renewal counts even while the broker is away: it is stored as soon as it is back.
+        let _ = self.write_lease(&resident).await;
+        Ok(Renewed { expires_in: resident.setup().manifest.ttl })
+    }
+
+    pub async fn leave(&self, agent: &AgentId, lease_id: Option<&str>, by: &Principal) -> Result<()> {
+        self.tokens.authorize(by, agent)?;
+        let Some(resident) = self.leaseholder(agent, lease_id)? else { return self.check_known(agent) };
+        resident.change(|tenancy, now| tenancy.withdraw(Presence::Left, now));
+        let _stored_later_if_not_now = self.write_lease(&resident).await;
+        tracing::info!(%agent, instance = %resident.id, "left");
+        Ok(())
+    }
+
+    /// Removes the agent from the whole mesh.
+    pub async fn forget(&self, agent: &AgentId, lease_id: Option<&str>, by: &Principal) -> Result<()> {
+        tokio::try_join!(self.tokens.catch_up(), self.registry.catch_up())?;
+        self.tokens.authorize(by, agent)?;
+        self.check_known(agent)?;
+        let holds = |instance: &Arc<Instance>| lease_id.is_none_or(|lease_id| instance.lease.lease_id == lease_id);
+        if self.registry.directory().instances_of(agent).iter().any(holds) {
+            self.forget_where(agent, |_| true).await?;
+            self.tokens.release(agent).await?;
+            tracing::info!(%agent, "forgotten");
+        }
+        Ok(())
+    }
+
+    async fn forget_where(&self, agent: &AgentId, doomed: fn(&Instance) -> bool) -> Result<()> {
+        let instances = self.registry.directory().instances_of(agent).to_vec();
+        for instance in instances.iter().filter(|instance| doomed(instance)) {
+            self.registry.forget(instance).await?;
+        }
+        self.residents_of(agent).iter().for_each(|resident| self.reconcile(resident, false));
+        Ok(())
+    }
+
+    fn check_known(&self, agent: &AgentId) -> Result<()> {
+        let directory = self.registry.directory();
+        if directory.instances_of(agent).is_empty() { Err(registry::absent(&directory, agent)) } else { Ok(()) }
+    }
+
+    /// The instance here that holds the lease, or without a lease id the only one.
+    fn leaseholder(&self, agent: &AgentId, lease_id: Option<&str>) -> Result<Option<Arc<Resident>>> {
+        let (mut holders, now) = (self.residents_of(agent), Instant::now());
+        holders.retain(|resident| {
+            let tenancy = resident.tenancy.lock();
+            tenancy.is_in_force(now) && lease_id.is_none_or(|lease_id| tenancy.lease().lease_id == lease_id)
+        });
+        // After a restart on another port, the instance that no longer answers is not the one asking.
+        if holders.iter().any(|resident| resident.presence() != Presence::Down) {
+            holders.retain(|resident| resident.presence() != Presence::Down);
+        }
+        if holders.len() > 1 {
+            let message =
+                format!("This sidecar has {} instances of \"{agent}\". Add ?lease_id= to say which.", holders.len());
+            return Err(ErrorCode::BadRequest.because(message));
+        }
+        Ok(holders.pop())
+    }
+}

@@ -1,0 +1,50 @@
+//! Enforcing a capability's `input_schema`.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use jsonschema::{Validator, json::JsonText};
+use reach_schemas::{CapabilityName, ErrorCode, Result, strict::quoted};
+use serde_json::Value;
+
+use crate::work::sized_work;
+
+pub struct InputSchema {
+    capability: CapabilityName,
+    validator: Validator<JsonText>,
+}
+
+impl InputSchema {
+    pub fn compile(capability: &CapabilityName, schema: &Value) -> Result<Arc<Self>> {
+        let validator = jsonschema::options_for::<JsonText>().offline().build(schema).map_err(|error| {
+            ErrorCode::BadManifest.because(format!(
+                "The input_schema of \"{capability}\" is not a usable JSON Schema: {}. A $ref can only point inside it.",
+                quoted(&error.to_string())
+            ))
+        })?;
+        Ok(Arc::new(Self { capability: capability.clone(), validator }))
+    }
+
+    pub async fn check(self: &Arc<Self>, payload: &Bytes) -> Result<()> {
+        let (schema, payload) = (self.clone(), payload.clone());
+        sized_work(payload.len(), move || {
+            schema.first_fault(&payload).map_err(|fault| {
+                let message = format!(
+                    "The payload does not meet the input_schema of \"{}\": {fault}. GET /v1/agents/{{id}} shows the schema.",
+                    schema.capability
+                );
+                ErrorCode::PayloadInvalid.because(message)
+            })
+        })
+        .await
+    }
+
+    fn first_fault(&self, payload: &[u8]) -> Result<(), String> {
+        let document = JsonText::parse(payload).map_err(|error| format!("it is not JSON ({error})"))?;
+        // Masked, since errors are logged and stored where payloads must not be.
+        self.validator.validate(document.root()).map_err(|fault| match fault.instance_path().as_str() {
+            "" => fault.masked_with("the payload").to_string(),
+            path => format!("at {}, {}", quoted(path), fault.masked_with("the value")),
+        })
+    }
+}

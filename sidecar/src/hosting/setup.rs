@@ -1,0 +1,116 @@
+//! A manifest made ready to serve: endpoints checked, schemas compiled, limits in place.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use http::Request;
+use percent_encoding::percent_decode_str;
+use reach_schemas::{Capability, CapabilityName, Error, ErrorCode, Manifest, Result};
+use tokio::time::timeout;
+use url::Url;
+
+use super::{
+    endpoint::Endpoint,
+    gate::{Slots, Throttle},
+    schema::InputSchema,
+};
+use crate::{
+    access::{EndpointPolicy, Provenance},
+    digest::digest,
+    registry::Place,
+};
+
+const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub struct Setup {
+    pub manifest: Arc<Manifest>,
+    pub endpoint: Arc<Endpoint>,
+    health: Option<Arc<Endpoint>>,
+    own_endpoints: HashMap<CapabilityName, Arc<Endpoint>>,
+    schemas: HashMap<CapabilityName, Arc<InputSchema>>,
+    pub slots: Arc<Slots>,
+    pub throttle: Option<Arc<Throttle>>,
+}
+
+fn bad_url(field: &str, cause: impl std::fmt::Display) -> Error {
+    ErrorCode::BadManifest.because(format!("{field} must be a URL such as \"http://127.0.0.1:8901/msg\": {cause}."))
+}
+
+impl Setup {
+    pub fn new(manifest: Arc<Manifest>, provenance: Provenance, policy: &Arc<EndpointPolicy>) -> Result<Self> {
+        let open = |field: &str, written: &str, base: Option<&Url>| {
+            let base = base.filter(|_| written.starts_with('/'));
+            let url = Url::options().base_url(base).parse(written).map_err(|cause| bad_url(field, cause))?;
+            if !matches!(url.scheme(), "http" | "https") {
+                return Err(bad_url(field, "it does not start with http:// or https://"));
+            }
+            if !url.username().is_empty() || url.password().is_some() {
+                return Err(bad_url(field, "it cannot hold a user name or password"));
+            }
+            Endpoint::new(url, provenance, policy.clone()).map_err(|cause| bad_url(field, cause))
+        };
+        let written = manifest.agent.endpoint.as_deref().ok_or_else(|| bad_url("endpoint", "it is missing"))?;
+        let endpoint = open("endpoint", written, None)?;
+        let health = manifest.agent.health.as_ref().map(|url| open("health", url, Some(endpoint.url()))).transpose()?;
+        let (mut own_endpoints, mut schemas) = (HashMap::new(), HashMap::new());
+        for Capability { name, endpoint: own, input_schema, .. } in &manifest.capabilities {
+            if let Some(own) = own {
+                own_endpoints
+                    .insert(name.clone(), open(&format!("The endpoint of \"{name}\""), own, Some(endpoint.url()))?);
+            }
+            if let Some(schema) = input_schema {
+                schemas.insert(name.clone(), InputSchema::compile(name, schema)?);
+            }
+        }
+        let slots = Arc::new(Slots::new(manifest.agent.max_concurrency.get() as usize));
+        let throttle = manifest.allow_scope.rate_limit.clone().and_then(Throttle::new).map(Arc::new);
+        Ok(Self { manifest, endpoint, health, own_endpoints, schemas, slots, throttle })
+    }
+
+    /// Shares the counts of another setup of this agent, so that registering again resets no limit.
+    pub fn continue_from(&mut self, other: &Self, same_instance: bool) {
+        if same_instance && other.slots.limit == self.slots.limit {
+            self.slots = other.slots.clone();
+        }
+        if other.manifest.allow_scope.rate_limit == self.manifest.allow_scope.rate_limit {
+            self.throttle = other.throttle.clone();
+        }
+    }
+
+    pub fn endpoint_for(&self, capability: Option<&Capability>) -> &Arc<Endpoint> {
+        capability.and_then(|capability| self.own_endpoints.get(&capability.name)).unwrap_or(&self.endpoint)
+    }
+
+    pub fn schema_for(&self, capability: Option<&Capability>) -> Option<&Arc<InputSchema>> {
+        self.schemas.get(&capability?.name)
+    }
+
+    /// Checks every URL against the endpoint policy, and says where calls will go.
+    pub async fn places(&self, loopback_id: u64) -> Result<Vec<Place>> {
+        if let Some(health) = &self.health {
+            let _unresolved_for_now = health.addresses().await?;
+        }
+        let mut places = Vec::new();
+        for endpoint in self.own_endpoints.values().chain([&self.endpoint]) {
+            let path = percent_decode_str(endpoint.url().path()).decode_utf8_lossy().to_lowercase();
+            let segments: Vec<_> = path.split('/').filter(|segment| !segment.is_empty()).map(str::as_bytes).collect();
+            for address in endpoint.addresses().await?.unwrap_or_default() {
+                let host = if address.is_loopback() { loopback_id.to_string() } else { address.to_string() };
+                let server = digest(&[host.as_bytes(), &endpoint.port().to_be_bytes()]) as u64;
+                places.push(Place { server, path: digest(&segments) as u64 });
+            }
+        }
+        places.dedup();
+        Ok(places)
+    }
+
+    /// Whether the agent answers: its health URL with 2xx, or without one its port.
+    pub async fn probe(&self) -> bool {
+        let asking = async {
+            let Some(health) = &self.health else { return self.endpoint.connect().await.is_ok() };
+            let answer = async { health.connect().await?.send(Request::default()).await };
+            answer.await.is_ok_and(|answer| answer.status().is_success())
+        };
+        // A single-threaded agent cannot answer while it works on a call.
+        timeout(PROBE_TIMEOUT, asking).await.unwrap_or_else(|_| self.slots.in_use() > 0)
+    }
+}

@@ -1,0 +1,31 @@
+//! `reach`: a sidecar that lets agents find and call each other over NATS.
+//!
+//! docs/architecture.md has the layers. A module imports only from those below it.
+
+mod access;
+mod api;
+mod bus;
+mod call;
+mod cli;
+mod data_dir;
+mod delivery;
+mod digest;
+mod host;
+mod hosting;
+mod registry;
+mod retry;
+mod routing;
+mod secret;
+mod sidecar;
+mod stored;
+mod telemetry;
+mod work;
+
+use std::process::ExitCode;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> ExitCode {
+    cli::main()
+}

@@ -1,0 +1,100 @@
+//! One attempt at an instance behind another sidecar.
+
+use std::{borrow::Cow, time::SystemTime};
+
+use futures_util::{StreamExt, stream};
+use reach_schemas::{AgentId, Delivered, Error, ErrorCode};
+use tokio::time::Instant;
+
+use crate::{
+    bus::Line,
+    call::{Answer, Body},
+    delivery::{
+        Parcel,
+        wire::{Break, CallHead, Channel, Frame},
+    },
+};
+
+pub struct Failure {
+    pub error: Error,
+    /// The sidecar itself did not answer, whatever its agent might do.
+    pub sidecar_is_down: bool,
+}
+
+pub async fn call(line: Line, parcel: &Parcel<'_>) -> Result<Answer, Failure> {
+    let mut channel = Channel::calling(line, parcel.deadline);
+    let mut unsent = parcel.payload.bytes.clone();
+    let head = CallHead {
+        agent: parcel.agent.clone(),
+        instance: parcel.instance,
+        capability: parcel.capability.cloned(),
+        envelope: Cow::Borrowed(parcel.envelope),
+        length: unsent.len() as u64,
+        timeout: parcel.deadline.saturating_duration_since(Instant::now()),
+        sent_at: SystemTime::now(),
+    };
+    let mut delivered = Delivered::No;
+    let exchange = async {
+        channel.send(Frame::Call(head), &mut unsent).await?;
+        let mut has_ended = false;
+        loop {
+            if unsent.is_empty() {
+                delivered = Delivered::Unknown;
+            }
+            match channel.receive().await? {
+                (Frame::Answer(head, length), start) => return Ok((head, length, start)),
+                (Frame::Want(_), _) if has_ended => {}
+                (Frame::Want(_), _) => {
+                    channel.send_chunks(std::mem::take(&mut unsent)).await?;
+                    channel.send_end().await?;
+                    has_ended = true;
+                }
+                _ => return Err(Break::Garbled),
+            }
+        }
+    };
+    let (head, length, start) = match exchange.await {
+        Ok(answer) => answer,
+        Err(cause) => {
+            let sidecar_is_down = matches!(cause, Break::Gone | Break::Silent);
+            return Err(Failure { error: explain(cause, parcel.agent, delivered, channel.heard), sidecar_is_down });
+        }
+    };
+    if length == Some(start.len() as u64) {
+        channel.finished = true;
+        return Ok(Answer { head, body: Body::Whole(start) });
+    }
+    let rest = stream::try_unfold((channel, parcel.agent.clone()), |(mut channel, agent)| async move {
+        let chunk = channel.receive_chunk().await.map_err(|cause| explain(cause, &agent, Delivered::Yes, true))?;
+        channel.finished = chunk.is_none();
+        Ok(chunk.map(|chunk| (chunk, (channel, agent))))
+    });
+    Ok(Answer {
+        head,
+        body: Body::streamed(length, stream::iter((!start.is_empty()).then_some(Ok(start))).chain(rest)),
+    })
+}
+
+/// `delivered` is what follows from how much was sent; `accepted` says whether the other sidecar ever spoke.
+fn explain(cause: Break, agent: &AgentId, delivered: Delivered, accepted: bool) -> Error {
+    let unsure = "The call may have run; check before repeating it.";
+    match cause {
+        Break::Failed(error) => error,
+        Break::Gone => ErrorCode::AgentUnreachable.because("its sidecar is not connected"),
+        Break::Broker(error) => Error::from(error).delivered(delivered),
+        Break::Late => {
+            let message =
+                format!("Agent \"{agent}\" did not answer before the timeout. Raise `timeout` to wait longer.");
+            ErrorCode::DeadlineExceeded.because(message).delivered(delivered)
+        }
+        _ if delivered == Delivered::No => {
+            ErrorCode::AgentUnreachable.because("its sidecar did not take the whole call")
+        }
+        _ if !accepted => ErrorCode::AgentUnreachable
+            .because(format!("The sidecar of \"{agent}\" does not answer. {unsure}"))
+            .delivered(delivered),
+        _ => ErrorCode::ConnectionLost
+            .because(format!("Contact with the sidecar of \"{agent}\" was lost during the call. {unsure}"))
+            .delivered(delivered),
+    }
+}

@@ -1,0 +1,198 @@
+//! A whole sidecar: its parts put together, started and stopped in order.
+
+use std::{
+    fs,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::Context;
+use reach_schemas::{AgentId, Manifest, MeshName};
+use tokio::{
+    net::{TcpListener, TcpSocket},
+    time::{sleep, timeout},
+};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use crate::{
+    access::{EndpointPolicy, Principal, Provenance, Tokens},
+    api::{Api, Surface},
+    bus::{Broker, Switchboard},
+    data_dir::{Announced, Announcement, DataDir, Home},
+    delivery::Delivery,
+    host::{self, files},
+    hosting::Hosting,
+    registry::Registry,
+    routing::Router,
+    secret::Secret,
+    telemetry::Metrics,
+};
+
+/// How long a stopping sidecar still refuses calls that were sent before its callers knew. Silence would leave
+/// them unsure whether the call ran.
+const LINGER: Duration = Duration::from_millis(150);
+
+/// The most that a stopping sidecar waits for the broker, at each of its last steps.
+const FAREWELL_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct Settings {
+    pub mesh: MeshName,
+    pub broker: Broker,
+    pub policy: EndpointPolicy,
+    pub require_token: bool,
+    pub max_body: usize,
+}
+
+/// Bound before anything else starts, so that a port in use fails at once.
+pub struct Listeners {
+    asked_for: SocketAddr,
+    api: TcpListener,
+    monitoring: Option<TcpListener>,
+}
+
+impl Listeners {
+    pub fn bind(api: SocketAddr, monitoring: Option<SocketAddr>) -> anyhow::Result<Self> {
+        let bind = |address: SocketAddr, flag| {
+            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            socket.set_reuseaddr(true)?;
+            let listening = socket.bind(address).and_then(|()| socket.listen(4096));
+            listening.with_context(|| format!("cannot listen on {address} (choose another address with {flag})"))
+        };
+        let monitoring = monitoring.map(|address| bind(address, "--metrics-listen")).transpose()?;
+        Ok(Self { asked_for: api, api: bind(api, "--listen")?, monitoring })
+    }
+}
+
+pub struct Sidecar {
+    /// Where a process on this machine reaches it.
+    pub address: SocketAddr,
+    api: Arc<Api>,
+    broker: Broker,
+    listeners: Option<Listeners>,
+    stop: CancellationToken,
+    servers: TaskTracker,
+    announced: Option<Announced>,
+    _home: Home,
+}
+
+impl Sidecar {
+    /// Joins the mesh. HTTP requests wait until [`Self::open`].
+    pub async fn join(settings: Settings, listeners: Listeners, data_dir: &DataDir) -> anyhow::Result<Self> {
+        host::raise_open_file_limit();
+        let mut address = listeners.api.local_addr()?;
+        let require_token = settings.require_token || !address.ip().to_canonical().is_loopback();
+        if address.ip().is_unspecified() {
+            address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+        }
+        let home = data_dir.home(&settings.mesh, listeners.asked_for)?;
+        let bus = settings.broker.connect(settings.mesh).await?;
+        let (tokens, registry) =
+            tokio::try_join!(Tokens::open(&bus), Registry::open(&bus)).context("cannot open the mesh")?;
+        let (tokens, registry, metrics) = (Arc::new(tokens), Arc::new(registry), Arc::new(Metrics::new()?));
+        let switchboard = Switchboard::new(bus.clone());
+        let hosting =
+            Hosting::start(bus.clone(), registry.clone(), tokens.clone(), settings.policy, switchboard.id(), home.id);
+        let delivery = Delivery::new(hosting.clone(), metrics.clone());
+        delivery.listen(&switchboard, settings.max_body).await?;
+        hosting.take_back().await;
+        let router = Arc::new(Router {
+            bus: bus.clone(),
+            switchboard,
+            registry: registry.clone(),
+            delivery: delivery.clone(),
+            metrics: metrics.clone(),
+        });
+        let api = Api {
+            bus,
+            tokens,
+            registry,
+            hosting,
+            delivery,
+            router,
+            metrics,
+            require_token,
+            max_body: settings.max_body,
+        };
+        Ok(Self {
+            address,
+            api: Arc::new(api),
+            broker: settings.broker,
+            listeners: Some(listeners),
+            stop: CancellationToken::new(),
+            servers: TaskTracker::new(),
+            announced: None,
+            _home: home,
+        })
+    }
+
+    /// Starts answering HTTP, and lets the other commands of this user find it.
+    pub fn open(&mut self, data_dir: &DataDir, is_shared: bool) -> anyhow::Result<()> {
+        self.announced = Some(data_dir.announce(&Announcement {
+            address: self.address,
+            loopback_id: host::loopback_id(),
+            mesh: self.api.bus.mesh().clone(),
+            is_shared,
+            operator_token: self.api.tokens.local_operator_token().clone(),
+            broker: self.broker.clone().with_absolute_paths()?,
+        })?);
+        if let Some(Listeners { api, monitoring, .. }) = self.listeners.take() {
+            for (listener, surface) in monitoring
+                .map(|listener| (listener, Surface::Monitoring))
+                .into_iter()
+                .chain([(api, Surface::Everything)])
+            {
+                self.servers.spawn(self.api.clone().serve(listener, surface, self.stop.clone()));
+            }
+        }
+        tracing::info!(url = self.url(), mesh = %self.api.bus.mesh(), nats = self.api.bus.server_version(), "ready");
+        Ok(())
+    }
+
+    pub fn url(&self) -> String {
+        format!("http://{}", self.address)
+    }
+
+    /// Serves the agent of a manifest from the command line, and renews its lease while it answers.
+    pub async fn host(&self, manifest: Manifest) -> reach_schemas::Result<()> {
+        self.api.hosting.register(manifest, &Principal::Operator, Provenance::File).await.map(drop)
+    }
+
+    /// The agent's token from `folder`. A new one is put there if that is missing or no longer valid.
+    pub async fn token_in(&self, folder: &Path, agent: &AgentId) -> anyhow::Result<Secret> {
+        let (path, holder) = (folder.join(format!("{agent}.token")), Principal::Agent(agent.clone()));
+        let kept = fs::read_to_string(&path).unwrap_or_default();
+        if self.api.tokens.verify(kept.trim()).await.is_ok_and(|found| found == holder) {
+            return Ok(kept.trim().into());
+        }
+        let token = self.api.tokens.issue(holder).await?;
+        files::create_private_folder(folder)?;
+        files::write_private(&path, token.expose().as_bytes())?;
+        Ok(token)
+    }
+
+    /// Leaves discovery, finishes the calls in flight and stops. `give_up` ends the waiting early.
+    pub async fn shut_down(mut self, give_up: impl Future<Output = ()>) {
+        tracing::info!(in_flight = self.api.delivery.in_flight(), "shutting down");
+        self.announced = None;
+        let Api { hosting, delivery, bus, .. } = &*self.api;
+        let finishing = async {
+            let _ = timeout(FAREWELL_TIMEOUT, hosting.start_draining()).await;
+            // HTTP stays open for now: the calls being served may make calls of their own.
+            delivery.until_idle().await;
+            self.stop.cancel();
+            self.servers.close();
+            self.servers.wait().await;
+            delivery.until_idle().await;
+        };
+        tokio::select! {
+            () = finishing => {}
+            () = give_up => tracing::warn!(in_flight = delivery.in_flight(), "stopping with calls unfinished"),
+        }
+        if timeout(FAREWELL_TIMEOUT, hosting.finish_draining()).await.unwrap_or(true) {
+            sleep(LINGER).await;
+        }
+        let _ = timeout(FAREWELL_TIMEOUT, bus.flush()).await;
+    }
+}

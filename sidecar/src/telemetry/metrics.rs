@@ -1,0 +1,98 @@
+//! Every metric, declared in one place: their names are API.
+//!
+//! Labels hold only registered names and fixed words, never text that a caller chose.
+
+use std::time::Duration;
+
+use prometheus::{
+    HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Registry, TextEncoder, core::Collector,
+    histogram_opts, opts,
+};
+use reach_schemas::ErrorCode;
+
+/// From a loopback hop to a long model run.
+const LATENCY_BUCKETS: [f64; 15] =
+    [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0, 600.0];
+
+pub struct Metrics {
+    registry: Registry,
+    calls: IntCounterVec,
+    call_duration: HistogramVec,
+    retries: IntCounterVec,
+    deliveries: IntCounterVec,
+    in_flight: IntGauge,
+    agents: IntGaugeVec,
+    broker_connected: IntGauge,
+    broker_reconnects: IntCounter,
+}
+
+/// What is read when Prometheus asks, rather than counted as it happens.
+pub struct Snapshot {
+    pub agents_by_state: Vec<(&'static str, usize)>,
+    pub deliveries_in_flight: usize,
+    pub broker_connected: bool,
+    pub broker_reconnects: u64,
+}
+
+impl Metrics {
+    pub fn new() -> prometheus::Result<Self> {
+        fn declare<C: Collector + Clone + 'static>(
+            registry: &Registry,
+            made: prometheus::Result<C>,
+        ) -> prometheus::Result<C> {
+            made.and_then(|metric| registry.register(Box::new(metric.clone())).map(|()| metric))
+        }
+
+        let registry = Registry::new();
+        let counter = |name, help, labels| declare(&registry, IntCounterVec::new(opts!(name, help), labels));
+        let gauge = |name, help| declare(&registry, IntGauge::new(name, help));
+        let by_outcome = &["agent", "capability", "outcome"];
+        let duration = histogram_opts!(
+            "reach_call_duration_seconds",
+            "Time from a call's arrival to the end of its answer.",
+            LATENCY_BUCKETS.to_vec()
+        );
+        let agents = opts!("reach_registry_agents", "Agents in the mesh, by state.");
+        let reconnects = IntCounter::new("reach_broker_reconnects_total", "Times the connection to NATS was restored.");
+        Ok(Self {
+            calls: counter("reach_calls_total", "Calls made through this sidecar.", by_outcome)?,
+            call_duration: declare(&registry, HistogramVec::new(duration, &["agent", "capability"]))?,
+            retries: counter("reach_retries_total", "Attempts after a call's first, by cause.", &["agent", "cause"])?,
+            deliveries: counter("reach_deliveries_total", "Calls received for this sidecar's agents.", by_outcome)?,
+            in_flight: gauge("reach_deliveries_in_flight", "Calls that this sidecar's agents serve or have waiting.")?,
+            agents: declare(&registry, IntGaugeVec::new(agents, &["state"]))?,
+            broker_connected: gauge("reach_broker_connected", "1 while connected to NATS.")?,
+            broker_reconnects: declare(&registry, reconnects)?,
+            registry,
+        })
+    }
+
+    /// `agent` and `capability` are empty when the call matched nothing registered.
+    pub fn count_call(&self, agent: &str, capability: &str, failure: Option<ErrorCode>, took: Duration) {
+        self.calls.with_label_values(&[agent, capability, outcome(failure)]).inc();
+        self.call_duration.with_label_values(&[agent, capability]).observe(took.as_secs_f64());
+    }
+
+    pub fn count_retry(&self, agent: &str, cause: ErrorCode) {
+        self.retries.with_label_values(&[agent, cause.as_str()]).inc();
+    }
+
+    pub fn count_delivery(&self, agent: &str, capability: &str, failure: Option<ErrorCode>) {
+        self.deliveries.with_label_values(&[agent, capability, outcome(failure)]).inc();
+    }
+
+    /// Prometheus's text format.
+    pub fn render(&self, now: Snapshot) -> String {
+        for (state, count) in now.agents_by_state {
+            self.agents.with_label_values(&[state]).set(count as i64);
+        }
+        self.in_flight.set(now.deliveries_in_flight as i64);
+        self.broker_connected.set(now.broker_connected.into());
+        self.broker_reconnects.inc_by(now.broker_reconnects.saturating_sub(self.broker_reconnects.get()));
+        TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
+    }
+}
+
+fn outcome(failure: Option<ErrorCode>) -> &'static str {
+    failure.map_or("ok", ErrorCode::as_str)
+}
