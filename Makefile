@@ -1,0 +1,52 @@
+# Each target first installs what it needs and is missing; see scripts/setup.sh.
+
+REACH ?= $(or $(CARGO_TARGET_DIR),target)/debug/reach
+DEV_TOOLS := target/tools/dev
+BENCH_TOOLS := target/tools/bench
+PYTHON_SOURCE = $(shell find examples benches -name '*.py')
+
+.PHONY: help demo test test-current-nats lint bench schemas
+# The package manager takes one installation at a time, and cargo is parallel by itself.
+.NOTPARALLEL:
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-19s%s\n", $$1, $$2 }' Makefile
+
+demo: ## Show discovery, a call, a refused loop and a failover
+	@scripts/setup.sh cargo cc nats-server python3
+	cargo build --locked -p agent-reach
+	REACH="$(REACH)" python3 examples/demo.py
+
+test: ## Run all tests, then the demo
+	@scripts/setup.sh cargo cc nats-server python3
+	cargo test --workspace --locked
+	REACH="$(REACH)" python3 examples/demo.py
+
+test-current-nats: $(DEV_TOOLS)/installed ## Run the black-box tests against a current nats-server
+	@scripts/setup.sh cargo cc python3
+	TEST_NATS_SERVER="$(CURDIR)/$(DEV_TOOLS)/bin/nats-server" cargo test --workspace --locked --test black_box
+
+lint: $(DEV_TOOLS)/installed ## Check the format, lints and types of Rust and Python
+	@scripts/setup.sh cargo cc rustfmt clippy
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	$(DEV_TOOLS)/bin/ruff check
+	$(DEV_TOOLS)/bin/ruff format --check
+	$(DEV_TOOLS)/bin/mypy --strict $(PYTHON_SOURCE)
+
+bench: $(BENCH_TOOLS)/installed ## Run the benchmarks; options go in ARGS="..."
+	@scripts/setup.sh cargo cc wrk nginx redis-server
+	cargo build --release --workspace --locked
+	$(BENCH_TOOLS)/bin/python benches/run.py $(ARGS)
+
+schemas: ## Regenerate the JSON Schema and OpenAPI files in schemas/
+	@scripts/setup.sh cargo cc
+	UPDATE_SCHEMAS=1 cargo test --workspace generated_files_are_current
+
+$(DEV_TOOLS)/installed: scripts/requirements.txt
+$(BENCH_TOOLS)/installed: benches/requirements.txt
+$(DEV_TOOLS)/installed $(BENCH_TOOLS)/installed:
+	@scripts/setup.sh cargo python3-venv
+	python3 -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $^
+	@touch $@
