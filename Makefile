@@ -18,12 +18,12 @@ demo: ## Show discovery, a call, a refused loop and a failover
 	REACH="$(REACH)" python3 examples/demo.py
 
 test: ## Run all tests, then the demo
-	@scripts/setup.sh cargo cc nats-server python3
+	@scripts/setup.sh cargo cc nats-server procps python3
 	cargo test --workspace --locked
 	REACH="$(REACH)" python3 examples/demo.py
 
 test-current-nats: $(DEV_TOOLS)/installed ## Run the black-box tests against a current nats-server
-	@scripts/setup.sh cargo cc python3
+	@scripts/setup.sh cargo cc procps python3
 	TEST_NATS_SERVER="$(CURDIR)/$(DEV_TOOLS)/bin/nats-server" cargo test --workspace --locked --test black_box
 
 lint: $(DEV_TOOLS)/installed ## Check the format, lints and types of Rust and Python
@@ -35,7 +35,7 @@ lint: $(DEV_TOOLS)/installed ## Check the format, lints and types of Rust and Py
 	$(DEV_TOOLS)/bin/mypy --strict $(PYTHON_SOURCE)
 
 bench: $(BENCH_TOOLS)/installed ## Run the benchmarks; options go in ARGS="..."
-	@scripts/setup.sh cargo cc wrk nginx redis-server
+	@scripts/setup.sh cargo cc nats-server procps wrk nginx redis-server
 	cargo build --release --workspace --locked
 	$(BENCH_TOOLS)/bin/python benches/run.py $(ARGS)
 

@@ -1,1 +1,20 @@
+//! Black-box tests: the real `reach` binary against a real nats-server.
+//!
+//! `TEST_NATS_SERVER` names the server program; otherwise the installed one is used.
 
+#![allow(clippy::unwrap_used)]
+
+mod access;
+mod admission;
+mod bad_input;
+mod bodies;
+mod broker_login;
+mod calls;
+mod chains;
+mod commands;
+mod failures;
+mod managed_server;
+mod monitoring;
+mod registry;
+mod restarts;
+mod support;

@@ -86,12 +86,10 @@ impl Api {
         };
         request.discard_body();
         answer.unwrap_or_else(|error| {
-            tracing::debug!(
-                code = error.code.as_str(),
-                trace_id = error.facts.trace_id.as_ref().map(|id| id.as_str()),
-                "{}",
-                error.message
-            );
+            // Not the message, which can quote what the caller sent.
+            let (agent, trace_id) = (error.facts.agent.as_ref(), error.facts.trace_id.as_ref());
+            let (agent, trace_id) = (agent.map(tracing::field::display), trace_id.map(tracing::field::display));
+            tracing::debug!(code = error.code.as_str(), agent, trace_id, "request failed");
             response::error(&error)
         })
     }

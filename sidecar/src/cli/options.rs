@@ -79,9 +79,12 @@ impl ClientOptions {
         let url = match (&self.url, &local) {
             (Some(url), _) => url.clone(),
             (None, Some(sidecar)) => format!("http://{}", sidecar.address).parse()?,
-            (None, None) if place.mesh.as_str() == "default" => format!("http://{DEFAULT_LISTEN}").parse()?,
+            // Whatever listens at the usual address may belong to another mesh than the one asked for.
+            (None, None) if place.data_dir.is_none() && place.mesh.as_str() == "default" => {
+                format!("http://{DEFAULT_LISTEN}").parse()?
+            }
             (None, None) => anyhow::bail!(
-                "no sidecar of the mesh \"{}\" uses this data folder: start one, or give --url",
+                "no sidecar of the mesh \"{}\" uses this data folder: start one with `reach up`, or give --url",
                 place.mesh
             ),
         };

@@ -1,0 +1,33 @@
+"""Measures Agent-Reach beside its peers in one run. docs/benchmarks.md has the method."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import subprocess
+
+import plain_calls
+from lab import Options, installed, open_lab
+
+SUITES = {"plain": plain_calls.measure}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument("--seconds", type=int, default=3, help="length of a round (default: 3)")
+    parser.add_argument("--rounds", type=int, default=3, help="rounds to take the median of (default: 3)")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"unknown suite: {', '.join(unknown)}")
+
+    server = subprocess.check_output([installed("nats-server"), "--version"], text=True).strip()
+    print(f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, {server}")
+    for name in arguments.suites or SUITES:
+        with open_lab(Options(arguments.seconds, arguments.rounds)) as lab:
+            SUITES[name](lab)
+
+
+if __name__ == "__main__":
+    main()
