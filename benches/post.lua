@@ -9,15 +9,13 @@ function init(args)
   wrk.body = body:gsub("{key}", args[3] .. "0000000000")
   local whole = wrk.format()
   local before, after = whole:match("^(.-" .. args[3] .. ")0000000000(.*)$")
+  if not before then return end
   local count = 0
   request = function()
     count = count + 1
-    return before and before .. string.format("%010d", count) .. after or whole
+    return before .. string.format("%010d", count) .. after
   end
 end
-
--- wrk calls `request` for each request only if it exists when the script is loaded.
-function request() end
 
 function done(summary, latency)
   local errors = summary.errors

@@ -5,6 +5,7 @@
 mod access;
 mod api;
 mod bus;
+mod busy_poll;
 mod call;
 mod cli;
 mod data_dir;

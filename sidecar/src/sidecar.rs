@@ -20,6 +20,7 @@ use crate::{
     access::{EndpointPolicy, Principal, Provenance, Tokens},
     api::{Api, Surface},
     bus::{Broker, Switchboard},
+    busy_poll::BusyPoll,
     data_dir::{Announced, Announcement, DataDir, Home},
     delivery::Delivery,
     host::{self, files},
@@ -43,6 +44,7 @@ pub struct Settings {
     pub policy: EndpointPolicy,
     pub require_token: bool,
     pub max_body: usize,
+    pub busy_poll: Duration,
 }
 
 /// Bound before anything else starts, so that a port in use fails at once.
@@ -95,7 +97,8 @@ impl Sidecar {
         let hosting =
             Hosting::start(bus.clone(), registry.clone(), tokens.clone(), settings.policy, switchboard.id(), home.id);
         let delivery = Delivery::new(hosting.clone(), metrics.clone());
-        delivery.listen(&switchboard, settings.max_body).await?;
+        let busy_poll = BusyPoll::new(settings.busy_poll);
+        delivery.listen(&switchboard, settings.max_body, busy_poll.clone()).await?;
         hosting.take_back().await;
         let router = Arc::new(Router {
             bus: bus.clone(),
@@ -103,6 +106,7 @@ impl Sidecar {
             registry: registry.clone(),
             delivery: delivery.clone(),
             metrics: metrics.clone(),
+            busy_poll,
         });
         let api = Api {
             bus,

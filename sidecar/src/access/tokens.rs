@@ -1,11 +1,11 @@
 //! Bearer tokens and protected ids, shared by the whole mesh. Only a token's hash is stored.
 
 use std::{
-    collections::{HashMap, HashSet},
     sync::Arc,
     time::{SystemTime, UNIX_EPOCH},
 };
 
+use foldhash::{HashMap, HashSet};
 use reach_schemas::{AgentId, ErrorCode, Result};
 use serde::{Deserialize, Serialize};
 

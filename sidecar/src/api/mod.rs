@@ -17,8 +17,8 @@ use tokio::{net::TcpListener, time::sleep};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    access::Tokens, bus::Bus, delivery::Delivery, hosting::Hosting, registry::Registry, routing::Router,
-    telemetry::Metrics,
+    access::Tokens, bus::Bus, call::HTTP_BUFFER, delivery::Delivery, hosting::Hosting, registry::Registry,
+    routing::Router, telemetry::Metrics,
 };
 
 pub struct Api {
@@ -53,8 +53,10 @@ impl Api {
                 let (api, request) = (api.clone(), request::Request::new(request, from_loopback));
                 async move { Ok::<_, Infallible>(api.answer(request, surface).await) }
             });
-            let connection =
-                http1::Builder::new().title_case_headers(true).serve_connection(TokioIo::new(socket), service);
+            let connection = http1::Builder::new()
+                .title_case_headers(true)
+                .max_buf_size(HTTP_BUFFER)
+                .serve_connection(TokioIo::new(socket), service);
             tokio::spawn(connections.watch(connection));
         }
         drop(listener);

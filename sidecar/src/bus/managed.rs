@@ -163,7 +163,12 @@ impl Launcher {
     async fn launch(&self) -> anyhow::Result<Child> {
         let mut command = Command::new(std::path::absolute(&self.program.path)?);
         command.args(["--config", "server.conf"]).current_dir(&self.folder);
-        command.env("GOMEMLIMIT", env::var_os("GOMEMLIMIT").unwrap_or("600MiB".into()));
+        // It shares the machine with sidecars and agents. With Go's defaults it would spread each message over
+        // all cores, and collect its small heap hundreds of times a second.
+        let half_the_cores =
+            std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2)).to_string();
+        let tuning = [("GOMEMLIMIT", "600MiB"), ("GOGC", "800"), ("GOMAXPROCS", &half_the_cores)];
+        command.envs(tuning.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
         command.stdin(self.store_lock.try_clone()?).stdout(Stdio::null());
         let mut server = Child::spawn(&mut command).context("cannot start nats-server")?;
         let log = self.folder.join("server.log");

@@ -9,7 +9,7 @@ mod switchboard;
 
 use std::{sync::Arc, time::Duration};
 
-use async_nats::{Client, HeaderMap, Message, connection::State};
+use async_nats::{Client, HeaderMap, Message, Subscriber, connection::State};
 use bytes::Bytes;
 pub use connect::Broker;
 pub use error::BusError;
@@ -77,6 +77,14 @@ impl Bus {
         let _ = self.request(self.subject("flush"), None, Bytes::new()).await;
     }
 
+    fn max_payload(&self) -> usize {
+        self.0.client.max_payload()
+    }
+
+    async fn subscribe(&self, subject: String) -> Result<Subscriber, BusError> {
+        self.0.client.subscribe(subject).await.map_err(|error| BusError::Refused(error.to_string()))
+    }
+
     fn subject(&self, rest: impl std::fmt::Display) -> String {
         format!("reach.{}.{rest}", self.0.mesh)
     }
@@ -92,7 +100,7 @@ impl Bus {
         tokio::select! {
             biased;
             answer = timeout(ANSWER_TIMEOUT, self.0.client.send_request(subject, request)) => match answer {
-                Ok(answer) => answer.map_err(|error| BusError::from_request(&error, self.0.client.max_payload())),
+                Ok(answer) => answer.map_err(|error| BusError::from_request(&error, self.max_payload())),
                 Err(_) => Err(BusError::NoAnswer),
             },
             _ = link.changed() => Err(BusError::Disconnected),

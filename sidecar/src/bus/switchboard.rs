@@ -1,24 +1,37 @@
 //! Lines between sidecars: any number of two-way conversations over one subscription each.
 //!
-//! Every message goes to its receiver's one fixed subject, which keeps the server's subject cache warm.
-//! The reply subject serves only to learn that nobody listens.
+//! Messages for one peer that are ready together travel in one broker message. It goes to the peer's one fixed
+//! subject, which keeps the server's subject cache warm; the reply subject serves only to learn that nobody listens.
 
-use std::{collections::HashMap, fmt, sync::Arc};
+use std::{
+    collections::VecDeque,
+    fmt,
+    future::poll_fn,
+    sync::Arc,
+    task::{Poll, Waker},
+};
 
-use async_nats::{Subject, Subscriber};
+use async_nats::Subscriber;
 use bytes::{Buf, BufMut, Bytes};
+use foldhash::HashMap;
 use futures_util::StreamExt;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::sync::mpsc;
+use tokio::sync::Notify;
 
 use super::{Bus, BusError};
 
-/// The first byte of every message. A sidecar ignores versions that it does not speak.
+/// The first byte of every batch. A sidecar ignores versions that it does not speak.
 const VERSION: u8 = 1;
 
-/// Version, whether it opens a line, the line's number, and the sender.
-const HEADER_SIZE: usize = 1 + 1 + 8 + 8;
+/// The version and the sender.
+const BATCH_HEADER: usize = 1 + 8;
+
+/// Whether it opens a line, the line's number, and the length.
+const MESSAGE_HEADER: usize = 1 + 8 + 4;
+
+/// Past this, sharing a broker message saves nothing more.
+const FULL_BATCH: usize = 16 * 1024;
 
 /// Messages that a line may hold unread. More are dropped, which the line's user must detect.
 const LINE_CAPACITY: usize = 64;
@@ -45,37 +58,64 @@ pub struct Switchboard {
     bus: Bus,
     id: SidecarId,
     bounce_prefix: String,
-    lines: Mutex<HashMap<u64, mpsc::Sender<Incoming>>>,
+    state: Mutex<State>,
+    has_mail: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    lines: HashMap<u64, Mailbox>,
+    /// For each peer, in order. The lines' own flow control bounds it.
+    outbox: HashMap<SidecarId, Vec<Batch>>,
+    batches_made: u64,
+}
+
+#[derive(Default)]
+struct Mailbox {
+    unread: VecDeque<Incoming>,
+    reader: Option<Waker>,
+    /// The batch whose bouncing this line wants to hear of.
+    receipt: Option<u64>,
+}
+
+struct Batch {
+    number: u64,
+    bytes: Vec<u8>,
+    wants_receipt: bool,
+}
+
+impl Mailbox {
+    fn put(&mut self, incoming: Incoming) {
+        // Pulses must not fill a line that its owner is slow to read.
+        let room = if matches!(incoming, Incoming::Message(_)) { LINE_CAPACITY } else { 1 };
+        if self.unread.len() < room {
+            self.unread.push_back(incoming);
+            self.reader.take().into_iter().for_each(Waker::wake);
+        }
+    }
 }
 
 impl Switchboard {
     pub fn new(bus: Bus) -> Arc<Self> {
         let id = SidecarId(rand::random());
         let bounce_prefix = bus.subject(format_args!("bounce.{id}."));
-        Arc::new(Self { bus, id, bounce_prefix, lines: Mutex::default() })
+        Arc::new(Self { bus, id, bounce_prefix, state: Mutex::default(), has_mail: Notify::new() })
     }
 
     pub fn id(&self) -> SidecarId {
         self.id
     }
 
-    /// Starts receiving. `answer` gets each line that a peer opens, with its first message.
+    /// Starts sending and receiving. `answer` gets each line that a peer opens, with its first message.
     pub async fn listen(self: &Arc<Self>, answer: impl Fn(Line, Bytes) + Send + 'static) -> Result<(), BusError> {
-        let mut messages = self.subscribe(self.address_of(self.id).into_string()).await?;
-        let mut bounces = self.subscribe(format!("{}*", self.bounce_prefix)).await?;
+        let mut batches = self.bus.subscribe(self.address_of(self.id)).await?;
+        tokio::spawn(self.clone().report_bounces(self.bus.subscribe(format!("{}*", self.bounce_prefix)).await?));
+        tokio::spawn(self.clone().send_batches());
         let board = self.clone();
         tokio::spawn(async move {
-            while let Some(message) = messages.next().await {
-                if let Some((line, first)) = board.sort(message.payload) {
-                    answer(line, first);
-                }
-            }
-        });
-        let board = self.clone();
-        tokio::spawn(async move {
-            while let Some(bounce) = bounces.next().await {
-                if let Ok(number) = bounce.subject[board.bounce_prefix.len()..].parse() {
-                    board.pass_on(number, Incoming::Bounced);
+            while let Some(batch) = batches.next().await {
+                if board.sort(batch.payload, &answer).is_none() {
+                    tracing::warn!("ignored a message in an unknown format: do all sidecars run the same version?");
                 }
             }
         });
@@ -88,39 +128,58 @@ impl Switchboard {
     }
 
     fn line(self: &Arc<Self>, number: u64, peer: SidecarId, opened: bool) -> Line {
-        let (sender, inbox) = mpsc::channel(LINE_CAPACITY);
-        self.lines.lock().insert(number, sender);
-        Line { board: self.clone(), number, peer: self.address_of(peer), opened, inbox }
+        self.state.lock().lines.insert(number, Mailbox::default());
+        Line { board: self.clone(), number, peer, opened }
     }
 
-    fn address_of(&self, sidecar: SidecarId) -> Subject {
-        self.bus.subject(format_args!("sidecar.{sidecar}")).into()
+    fn address_of(&self, sidecar: SidecarId) -> String {
+        self.bus.subject(format_args!("sidecar.{sidecar}"))
     }
 
-    async fn subscribe(&self, subject: String) -> Result<Subscriber, BusError> {
-        self.bus.0.client.subscribe(subject).await.map_err(|error| BusError::Refused(error.to_string()))
-    }
-
-    /// Hands a message to its line, or returns the line that it opens.
-    fn sort(self: &Arc<Self>, mut message: Bytes) -> Option<(Line, Bytes)> {
-        if message.len() < HEADER_SIZE || message.get_u8() != VERSION {
-            tracing::warn!("ignored a message in an unknown format: do all sidecars run the same version?");
-            return None;
+    /// Hands each message of a batch to its line.
+    fn sort(self: &Arc<Self>, mut batch: Bytes, answer: &impl Fn(Line, Bytes)) -> Option<()> {
+        batch.try_get_u8().ok().filter(|version| *version == VERSION)?;
+        let peer = SidecarId(batch.try_get_u64().ok()?);
+        while !batch.is_empty() {
+            let (opens, number) = (batch.try_get_u8().ok()? == 1, batch.try_get_u64().ok()?);
+            let length = batch.try_get_u32().ok().filter(|length| *length as usize <= batch.len())?;
+            let message = batch.split_to(length as usize);
+            if opens {
+                answer(self.line(number, peer, true), message);
+            } else if let Some(mailbox) = self.state.lock().lines.get_mut(&number) {
+                mailbox.put(if message.is_empty() { Incoming::Pulse } else { Incoming::Message(message) });
+            }
         }
-        let (opens, number, peer) = (message.get_u8() == 1, message.get_u64(), SidecarId(message.get_u64()));
-        if opens {
-            return Some((self.line(number, peer, true), message));
-        }
-        self.pass_on(number, if message.is_empty() { Incoming::Pulse } else { Incoming::Message(message) });
-        None
+        Some(())
     }
 
-    fn pass_on(&self, number: u64, incoming: Incoming) {
-        // Pulses must not fill a line that its owner is slow to read.
-        if let Some(line) = self.lines.lock().get(&number)
-            && (matches!(incoming, Incoming::Message(_)) || line.capacity() == LINE_CAPACITY)
-        {
-            let _ = line.try_send(incoming);
+    /// It is woken by a batch's first message, and so runs after every task that was ready with it.
+    async fn send_batches(self: Arc<Self>) {
+        let (client, mut outbox) = (&self.bus.0.client, HashMap::default());
+        loop {
+            self.has_mail.notified().await;
+            std::mem::swap(&mut outbox, &mut self.state.lock().outbox);
+            for (peer, batches) in outbox.drain() {
+                for Batch { number, bytes, wants_receipt } in batches {
+                    let (to, receipt) = (self.address_of(peer), || format!("{}{number}", self.bounce_prefix));
+                    let sent = match wants_receipt {
+                        true => client.publish_with_reply(to, receipt(), bytes.into()).await,
+                        false => client.publish(to, bytes.into()).await,
+                    };
+                    if let Err(error) = sent {
+                        tracing::warn!(%error, "cannot send to another sidecar");
+                    }
+                }
+            }
+        }
+    }
+
+    async fn report_bounces(self: Arc<Self>, mut bounces: Subscriber) {
+        while let Some(bounce) = bounces.next().await {
+            let Ok(batch) = bounce.subject[self.bounce_prefix.len()..].parse() else { continue };
+            let mut state = self.state.lock();
+            let senders = state.lines.values_mut().filter(|mailbox| mailbox.receipt == Some(batch));
+            senders.for_each(|mailbox| mailbox.put(Incoming::Bounced));
         }
     }
 }
@@ -129,61 +188,64 @@ impl Switchboard {
 pub struct Line {
     board: Arc<Switchboard>,
     number: u64,
-    peer: Subject,
+    peer: SidecarId,
     opened: bool,
-    inbox: mpsc::Receiver<Incoming>,
 }
 
 impl Line {
-    /// The most that one message can hold, its draft included.
+    /// The most bytes that one message can hold.
     pub fn capacity(&self) -> usize {
-        self.board.bus.0.client.max_payload()
+        self.board.bus.max_payload().saturating_sub(BATCH_HEADER + MESSAGE_HEADER)
     }
 
-    /// The start of a message, with room for `size` more bytes.
-    pub fn draft(&self, size: usize) -> Vec<u8> {
-        let mut message = Vec::with_capacity(HEADER_SIZE + size);
-        message.put_slice(&[VERSION, u8::from(!self.opened)]);
-        message.put_u64(self.number);
-        message.put_u64(self.board.id.0);
-        message
+    pub fn is_open(&self) -> bool {
+        self.opened
     }
 
-    /// Sends a draft. With `receipt`, [`Incoming::Bounced`] follows if the peer is not connected.
-    pub async fn send(&mut self, message: Vec<u8>, receipt: bool) -> Result<(), BusError> {
-        let Switchboard { bus, bounce_prefix, .. } = &*self.board;
+    /// Sends `parts` as one message. With `receipt`, [`Incoming::Bounced`] follows if the peer is not connected.
+    pub fn send(&mut self, parts: [&[u8]; 2], receipt: bool) -> Result<(), BusError> {
+        let Switchboard { bus, id, state, has_mail, .. } = &*self.board;
         // A message queued now would open the line after a reconnect, when its sender may have given up.
         if !self.opened && !bus.is_connected() {
             return Err(BusError::Disconnected);
         }
-        let (client, peer) = (&bus.0.client, self.peer.clone());
-        let sent = match receipt {
-            true => client.publish_with_reply(peer, format!("{bounce_prefix}{}", self.number), message.into()).await,
-            false => client.publish(peer, message.into()).await,
-        };
-        self.opened = true;
-        sent.map_err(|error| BusError::Refused(error.to_string()))
+        let (length, full) = (parts[0].len() + parts[1].len(), FULL_BATCH.min(bus.max_payload()));
+        let State { lines, outbox, batches_made } = &mut *state.lock();
+        let batches = outbox.entry(self.peer).or_default();
+        let mut batch =
+            batches.pop_if(|batch| batch.bytes.len() + MESSAGE_HEADER + length <= full).unwrap_or_else(|| {
+                let mut bytes = Vec::with_capacity(full.max(BATCH_HEADER + MESSAGE_HEADER + length));
+                bytes.put_u8(VERSION);
+                bytes.put_u64(id.0);
+                *batches_made += 1;
+                has_mail.notify_one();
+                Batch { number: *batches_made, bytes, wants_receipt: false }
+            });
+        batch.bytes.put_u8(u8::from(!std::mem::replace(&mut self.opened, true)));
+        batch.bytes.put_u64(self.number);
+        batch.bytes.put_u32(length as u32);
+        parts.iter().for_each(|part| batch.bytes.put_slice(part));
+        if receipt && let Some(mailbox) = lines.get_mut(&self.number) {
+            (batch.wants_receipt, mailbox.receipt) = (true, Some(batch.number));
+        }
+        batches.push(batch);
+        Ok(())
     }
 
-    /// Sends a last draft from where nothing can be awaited.
-    pub fn send_in_background(&self, message: Vec<u8>) {
-        let (client, peer) = (self.board.bus.0.client.clone(), self.peer.clone());
-        if let (true, Ok(runtime)) = (self.opened, tokio::runtime::Handle::try_current()) {
-            runtime.spawn(async move { client.publish(peer, message.into()).await });
-        }
-    }
-
-    pub async fn receive(&mut self) -> Incoming {
-        match self.inbox.recv().await {
-            Some(incoming) => incoming,
-            // Only a second line with the same random number could take the sender away.
-            None => std::future::pending().await,
-        }
+    pub fn receive(&mut self) -> impl Future<Output = Incoming> {
+        poll_fn(|context| {
+            let mut state = self.board.state.lock();
+            let mailbox = state.lines.entry(self.number).or_default();
+            mailbox.unread.pop_front().map(Poll::Ready).unwrap_or_else(|| {
+                mailbox.reader = Some(context.waker().clone());
+                Poll::Pending
+            })
+        })
     }
 }
 
 impl Drop for Line {
     fn drop(&mut self) {
-        self.board.lines.lock().remove(&self.number);
+        self.board.state.lock().lines.remove(&self.number);
     }
 }

@@ -63,3 +63,6 @@ impl Answer {
 
 /// The longest header value that is carried between caller and agent.
 pub const LONGEST_HEADER: usize = 512;
+
+/// The most that an HTTP connection buffers, and so also the limit for all headers of a message together.
+pub const HTTP_BUFFER: usize = 32 * 1024;

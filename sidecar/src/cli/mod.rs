@@ -61,8 +61,9 @@ pub fn main() -> ExitCode {
             Command::Doctor(command) => command.run(&place).await,
         }
     };
-    // One thread carries tens of thousands of calls a second, and hands none of them between cores.
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    // One thread carries tens of thousands of calls a second, and hands none of them between cores. Taking
+    // sockets a few at a time lets the next process start on one batch while this one reads the next.
+    let runtime = tokio::runtime::Builder::new_current_thread().max_io_events_per_tick(24).enable_all().build();
     let outcome = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
         let outcome = runtime.block_on(running);
         runtime.shutdown_background();

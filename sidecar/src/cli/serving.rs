@@ -47,6 +47,9 @@ pub struct SidecarOptions {
     /// How long calls in flight may take to finish after SIGTERM. A second signal stops at once
     #[arg(long, env = "REACH_SHUTDOWN_TIMEOUT", value_name = "DURATION", default_value = "30s")]
     shutdown_timeout: Seconds,
+    /// How long to poll before sleeping while sub-millisecond calls come back to back. 0 turns it off
+    #[arg(long, env = "REACH_BUSY_POLL", value_name = "DURATION", default_value = "500us")]
+    busy_poll: Seconds,
     #[command(flatten)]
     pub broker: Broker,
     #[command(flatten)]
@@ -85,6 +88,7 @@ impl SidecarOptions {
             broker,
             policy: EndpointPolicy(self.allow_endpoint.clone()),
             require_token: self.require_token,
+            busy_poll: self.busy_poll.0,
             max_body: self.max_body.as_u64().min(u32::MAX.into()) as usize,
         };
         let data_dir = place.data_dir()?;

@@ -1,6 +1,6 @@
 //! The HTTP request that an agent gets, and reading its answer.
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use futures_util::stream;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, header};
 use http_body_util::{BodyExt, Full};
@@ -25,28 +25,30 @@ pub fn request(
     span: u64,
 ) -> Request<Full<Bytes>> {
     let (envelope, payload) = (parcel.envelope, &parcel.payload.bytes);
-    let mut headers = HeaderMap::with_capacity(16);
-    // Every value is a checked name, our own text, or was itself a header.
-    let mut set =
-        |name: HeaderName, value: &str| HeaderValue::from_str(value).map(|value| headers.insert(name, value)).ok();
-    macro_rules! name {
-        ($name:literal) => {
-            const { HeaderName::from_static($name) }
-        };
+    let mut headers = HeaderMap::with_capacity(12);
+    // The values share one allocation. Each is a checked name, our own text, or was itself a header.
+    let mut text = BytesMut::with_capacity(512);
+    macro_rules! set {
+        ($name:literal, $($piece:expr),+) => {{
+            $(text.extend_from_slice($piece.as_bytes());)+
+            if let Ok(value) = HeaderValue::from_maybe_shared(text.split().freeze()) {
+                headers.insert(const { HeaderName::from_static($name) }, value);
+            }
+        }};
     }
-    set(name!("reach-sender"), envelope.sender.name());
-    set(name!("reach-sender-verified"), if envelope.sender.is_verified() { "true" } else { "false" });
-    set(name!("reach-request-id"), envelope.request_id.as_str());
-    set(name!("reach-attempt"), "1");
-    set(name!("reach-context"), &context.to_header());
-    set(name!("reach-chain"), &context.chain.join(","));
-    set(name!("idempotency-key"), &["reach:", envelope.request_id.as_str()].concat());
-    set(name!("traceparent"), &context.trace_parent(span).to_string());
+    set!("reach-sender", envelope.sender.name());
+    set!("reach-sender-verified", if envelope.sender.is_verified() { "true" } else { "false" });
+    set!("reach-request-id", envelope.request_id.as_str());
+    set!("reach-attempt", "1");
+    set!("reach-context", context.to_header());
+    set!("reach-chain", context.chain.join(","));
+    set!("idempotency-key", "reach:", envelope.request_id.as_str());
+    set!("traceparent", context.trace_parent(span).to_string());
     if let Some(capability) = capability {
-        set(name!("reach-capability"), capability.name.as_str());
+        set!("reach-capability", capability.name.as_str());
     }
     if let Some(content_type) = &envelope.content_type {
-        set(header::CONTENT_TYPE, content_type);
+        set!("content-type", content_type);
     }
     // hyper leaves it out for an empty body, which simple servers cannot read.
     headers.insert(header::CONTENT_LENGTH, payload.len().into());

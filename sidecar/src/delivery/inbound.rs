@@ -13,6 +13,7 @@ use super::{
 };
 use crate::{
     bus::{BusError, Line, Switchboard},
+    busy_poll::BusyPoll,
     call::{Answer, Body, Payload},
 };
 
@@ -21,16 +22,23 @@ const SUSPICIOUS_AGE: Duration = Duration::from_millis(500);
 
 impl Delivery {
     /// Takes calls from the mesh, with payloads of up to `max_body` bytes.
-    pub async fn listen(self: &Arc<Self>, switchboard: &Arc<Switchboard>, max_body: usize) -> Result<(), BusError> {
+    pub async fn listen(
+        self: &Arc<Self>,
+        switchboard: &Arc<Switchboard>,
+        max_body: usize,
+        busy_poll: Arc<BusyPoll>,
+    ) -> Result<(), BusError> {
         let delivery = self.clone();
-        switchboard
-            .listen(move |line, first| drop(delivery.lines.spawn(delivery.clone().serve(line, first, max_body))))
-            .await
+        let answer = move |line, first| {
+            drop(delivery.lines.spawn(delivery.clone().serve(line, first, max_body, busy_poll.clone())))
+        };
+        switchboard.listen(answer).await
     }
 
-    async fn serve(self: Arc<Self>, line: Line, first: Bytes, max_body: usize) {
+    async fn serve(self: Arc<Self>, line: Line, first: Bytes, max_body: usize, busy_poll: Arc<BusyPoll>) {
         let Ok((Frame::Call(head), start)) = wire::decode(first) else { return };
-        let deadline = Instant::now() + head.timeout;
+        let started = Instant::now();
+        let deadline = started + head.timeout;
         let mut channel = Channel::serving(line, deadline);
         let serving = async {
             let payload = Payload::new(receive_payload(&mut channel, &head, start, max_body).await?).await;
@@ -46,8 +54,9 @@ impl Delivery {
             send_answer(&mut channel, answer).await
         };
         if let Err(Break::Failed(error)) = serving.await {
-            let _ = channel.send_failure(&error).await;
+            let _ = channel.send_failure(&error);
         }
+        busy_poll.note_call(started, Instant::now());
     }
 }
 
@@ -84,18 +93,18 @@ async fn send_answer(channel: &mut Channel, Answer { head, body }: Answer) -> Re
     let frame = Frame::Answer(head, body.length());
     match body {
         Body::Whole(mut bytes) => {
-            channel.send(frame, &mut bytes).await?;
+            channel.send(frame, &mut bytes)?;
             if bytes.is_empty() {
                 return Ok(());
             }
             channel.send_chunks(bytes).await?;
         }
         Body::Streamed(mut chunks) => {
-            channel.send(frame, &mut Bytes::new()).await?;
+            channel.send(frame, &mut Bytes::new())?;
             while let Some(chunk) = channel.attend(chunks.next()).await? {
                 channel.send_chunks(chunk?).await?;
             }
         }
     }
-    channel.send_end().await
+    channel.send_end()
 }

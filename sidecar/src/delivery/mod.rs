@@ -5,8 +5,9 @@ mod inbound;
 mod screen;
 pub mod wire;
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use reach_schemas::{AgentId, Capability, CapabilityName, Delivered, Error, ErrorCode, Result};
 pub use screen::screen;

@@ -131,18 +131,12 @@ impl Channel {
     }
 
     /// Sends `frame` with as much of `body` as fits, and leaves the rest in `body`.
-    pub async fn send(&mut self, frame: Frame<'_>, body: &mut Bytes) -> Result<(), Break> {
-        let message = self.encode(&frame, body);
-        self.line.send(message, matches!(frame, Frame::Call(_))).await.map_err(Break::Broker)
-    }
-
-    fn encode(&self, frame: &Frame<'_>, body: &mut Bytes) -> Vec<u8> {
-        let size = body.len().min(LARGEST_CHUNK);
-        let mut message = postcard::to_extend(frame, self.line.draft(256 + size)).unwrap_or_default();
-        let size = size.min(self.line.capacity().saturating_sub(message.len()));
-        message.extend_from_slice(&body[..size]);
+    pub fn send(&mut self, frame: Frame<'_>, body: &mut Bytes) -> Result<(), Break> {
+        let head = postcard::to_extend(&frame, Vec::with_capacity(256)).map_err(|_| Break::Garbled)?;
+        let size = body.len().min(LARGEST_CHUNK).min(self.line.capacity().saturating_sub(head.len()));
+        self.line.send([&head, &body[..size]], matches!(frame, Frame::Call(_))).map_err(Break::Broker)?;
         body.advance(size);
-        message
+        Ok(())
     }
 
     /// Sends bytes in chunks, waiting whenever the reader is behind.
@@ -151,25 +145,25 @@ impl Channel {
             while self.sent >= self.may_send {
                 self.receive().await?;
             }
-            self.send(Frame::Chunk(self.sent), &mut bytes).await?;
+            self.send(Frame::Chunk(self.sent), &mut bytes)?;
             self.sent += 1;
         }
         Ok(())
     }
 
-    pub async fn send_end(&mut self) -> Result<(), Break> {
-        self.send(Frame::End(self.sent), &mut Bytes::new()).await
+    pub fn send_end(&mut self) -> Result<(), Break> {
+        self.send(Frame::End(self.sent), &mut Bytes::new())
     }
 
-    pub async fn send_failure(&mut self, error: &Error) -> Result<(), Break> {
-        self.send(Frame::Failed, &mut to_json(error).into()).await
+    pub fn send_failure(&mut self, error: &Error) -> Result<(), Break> {
+        self.send(Frame::Failed, &mut to_json(error).into())
     }
 
     /// The next chunk, or `None` after the last.
     pub async fn receive_chunk(&mut self) -> Result<Option<Bytes>, Break> {
         if self.received + WINDOW / 2 >= self.asked_for {
             self.asked_for = self.received + WINDOW;
-            self.send(Frame::Want(self.asked_for), &mut Bytes::new()).await?;
+            self.send(Frame::Want(self.asked_for), &mut Bytes::new())?;
         }
         match self.receive().await? {
             (Frame::Chunk(number), chunk) if number == self.received => {
@@ -197,17 +191,17 @@ impl Channel {
         loop {
             let incoming = tokio::select! {
                 biased;
-                incoming = self.line.receive() => incoming,
-                () = &mut self.timer => {
-                    self.tick().await?;
-                    continue;
-                }
+                incoming = self.line.receive() => Some(incoming),
+                () = &mut self.timer => None,
             };
             match (incoming, &mut self.role) {
-                (Incoming::Bounced, Role::Serving { bounces }) if *bounces + 1 < BOUNCES_UNTIL_GONE => *bounces += 1,
-                (Incoming::Bounced, _) => return Err(Break::Gone),
-                (Incoming::Pulse, _) => self.note_life(),
-                (Incoming::Message(message), _) => {
+                (None, _) => self.tick()?,
+                (Some(Incoming::Bounced), Role::Serving { bounces }) if *bounces + 1 < BOUNCES_UNTIL_GONE => {
+                    *bounces += 1
+                }
+                (Some(Incoming::Bounced), _) => return Err(Break::Gone),
+                (Some(Incoming::Pulse), _) => self.note_life(),
+                (Some(Incoming::Message(message)), _) => {
                     self.note_life();
                     return self.interpret(message);
                 }
@@ -236,7 +230,7 @@ impl Channel {
         }
     }
 
-    async fn tick(&mut self) -> Result<(), Break> {
+    fn tick(&mut self) -> Result<(), Break> {
         if self.timer.deadline() >= self.deadline {
             return Err(Break::Late);
         }
@@ -244,7 +238,7 @@ impl Channel {
             return Err(Break::Silent);
         }
         self.set_timer(PULSE_INTERVAL);
-        self.line.send(self.line.draft(0), true).await.map_err(Break::Broker)
+        self.line.send([&[], &[]], true).map_err(Break::Broker)
     }
 
     fn set_timer(&mut self, after: Duration) {
@@ -254,8 +248,8 @@ impl Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        if self.role == Role::Calling && !self.finished {
-            self.line.send_in_background(self.encode(&Frame::Cancel, &mut Bytes::new()));
+        if self.role == Role::Calling && self.line.is_open() && !self.finished {
+            let _ = self.send(Frame::Cancel, &mut Bytes::new());
         }
     }
 }

@@ -25,7 +25,10 @@ use tokio::{
 use tokio_rustls::{TlsConnector, rustls};
 use url::{Host, Position, Url};
 
-use crate::access::{EndpointPolicy, Provenance};
+use crate::{
+    access::{EndpointPolicy, Provenance},
+    call::HTTP_BUFFER,
+};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -144,7 +147,8 @@ static TLS: LazyLock<TlsConnector> = LazyLock::new(|| {
 
 async fn speak_http(socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> io::Result<Sender> {
     // Title case, for the servers and scripts that look headers up exactly as documented.
-    let handshake = http1::Builder::new().title_case_headers(true).handshake(TokioIo::new(socket));
+    let handshake =
+        http1::Builder::new().title_case_headers(true).max_buf_size(HTTP_BUFFER).handshake(TokioIo::new(socket));
     let (sender, connection) = handshake.await.map_err(io::Error::other)?;
     tokio::spawn(connection);
     Ok(sender)

@@ -8,15 +8,13 @@ mod schema;
 mod setup;
 mod tenancy;
 
-use std::{
-    collections::HashMap,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 pub use endpoint::{Connection, connection_lost};
+use foldhash::HashMap;
 use futures_util::future::join_all;
 use parking_lot::{Mutex, RwLock};
 use reach_schemas::AgentId;

@@ -1,7 +1,8 @@
 //! A manifest made ready to serve: endpoints checked, schemas compiled, limits in place.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
+use foldhash::HashMap;
 use http::Request;
 use percent_encoding::percent_decode_str;
 use reach_schemas::{Capability, CapabilityName, Error, ErrorCode, Manifest, Result};
@@ -51,7 +52,7 @@ impl Setup {
         let written = manifest.agent.endpoint.as_deref().ok_or_else(|| bad_url("endpoint", "it is missing"))?;
         let endpoint = open("endpoint", written, None)?;
         let health = manifest.agent.health.as_ref().map(|url| open("health", url, Some(endpoint.url()))).transpose()?;
-        let (mut own_endpoints, mut schemas) = (HashMap::new(), HashMap::new());
+        let (mut own_endpoints, mut schemas) = (HashMap::default(), HashMap::default());
         for Capability { name, endpoint: own, input_schema, .. } in &manifest.capabilities {
             if let Some(own) = own {
                 own_endpoints

@@ -1,7 +1,8 @@
 //! Every lease of the mesh, by agent and by capability.
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
+use foldhash::HashMap;
 use indexmap::IndexSet;
 use reach_schemas::{AgentId, CapabilityName};
 

@@ -1,7 +1,8 @@
 //! What this sidecar has seen of the calls that it routed.
 
-use std::{collections::HashMap, time::Duration};
+use std::time::Duration;
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use reach_schemas::{AgentId, CapabilityName, Stats};
 

@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::{
     bus::{Bus, Switchboard},
+    busy_poll::BusyPoll,
     call::{Answer, Call},
     delivery::{Delivery, Parcel},
     registry::{Presence, Registry},
@@ -32,6 +33,7 @@ pub struct Router {
     pub registry: Arc<Registry>,
     pub delivery: Arc<Delivery>,
     pub metrics: Arc<Metrics>,
+    pub busy_poll: Arc<BusyPoll>,
 }
 
 /// One call's way through the router. Dropping it counts the call, however it ended.
@@ -217,6 +219,8 @@ impl Drop for Journey {
         self.end_attempt(self.failure);
         let agent = self.agent.as_ref().map_or("", AgentId::as_str);
         let capability = self.capability.as_ref().map_or("", CapabilityName::as_str);
-        self.router.metrics.count_call(agent, capability, self.failure, self.started.elapsed());
+        let now = Instant::now();
+        self.router.metrics.count_call(agent, capability, self.failure, now - self.started);
+        self.router.busy_poll.note_call(self.started, now);
     }
 }

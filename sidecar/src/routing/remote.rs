@@ -35,7 +35,7 @@ pub async fn call(line: Line, parcel: &Parcel<'_>) -> Result<Answer, Failure> {
     };
     let mut delivered = Delivered::No;
     let exchange = async {
-        channel.send(Frame::Call(head), &mut unsent).await?;
+        channel.send(Frame::Call(head), &mut unsent)?;
         let mut has_ended = false;
         loop {
             if unsent.is_empty() {
@@ -46,7 +46,7 @@ pub async fn call(line: Line, parcel: &Parcel<'_>) -> Result<Answer, Failure> {
                 (Frame::Want(_), _) if has_ended => {}
                 (Frame::Want(_), _) => {
                     channel.send_chunks(std::mem::take(&mut unsent)).await?;
-                    channel.send_end().await?;
+                    channel.send_end()?;
                     has_ended = true;
                 }
                 _ => return Err(Break::Garbled),
