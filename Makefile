@@ -4,8 +4,11 @@ REACH ?= $(or $(CARGO_TARGET_DIR),target)/debug/reach
 DEV_TOOLS := target/tools/dev
 BENCH_TOOLS := target/tools/bench
 PYTHON_SOURCE = $(shell find examples benches -name '*.py')
+SEED := $(shell date +%s)
+SOAK_SECONDS := 180
+SOAK = SOAK_SEED=$(SEED) SOAK_SECONDS=$(SOAK_SECONDS) cargo test --locked --test black_box soak::nothing -- --nocapture
 
-.PHONY: help demo test test-current-nats lint bench schemas
+.PHONY: help demo test test-current-nats soak lint bench schemas
 # The package manager takes one installation at a time, and cargo is parallel by itself.
 .NOTPARALLEL:
 
@@ -25,6 +28,11 @@ test: ## Run all tests, then the demo
 test-current-nats: $(DEV_TOOLS)/installed ## Run the black-box tests against a current nats-server
 	@scripts/setup.sh cargo cc procps python3
 	TEST_NATS_SERVER="$(CURDIR)/$(DEV_TOOLS)/bin/nats-server" cargo test --workspace --locked --test black_box
+
+soak: $(DEV_TOOLS)/installed ## Run the fault test for minutes, on one server and on a cluster; SEED=n repeats a run
+	@scripts/setup.sh cargo cc nats-server python3
+	SOAK_NODES=1 $(SOAK)
+	SOAK_NODES=3 TEST_NATS_SERVER="$(CURDIR)/$(DEV_TOOLS)/bin/nats-server" $(SOAK)
 
 lint: $(DEV_TOOLS)/installed ## Check the format, lints and types of Rust and Python
 	@scripts/setup.sh cargo cc rustfmt clippy

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +52,10 @@ def until(fact: str, holds: Callable[[], object], patience: float = 60, pause: f
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited in vain until {fact}")
         time.sleep(pause)
+
+
+def median_ms(action: Callable[[], object], times: int) -> float:
+    return statistics.median(timeit.repeat(action, number=1, repeat=times)) * 1000
 
 
 def is_listening(port: int) -> bool:
@@ -99,7 +104,7 @@ class Sidecar:
 
 @dataclass(frozen=True)
 class Target:
-    """What wrk sends. `{key}` in the body becomes a text that no other request has."""
+    """What wrk sends. post.lua says what may vary in the body."""
 
     port: int
     path: str
@@ -124,7 +129,6 @@ class Lab:
         self.options = options
         self.processes: list[Process] = []
         self.environment = {name: value for name, value in os.environ.items() if not name.startswith("REACH_")}
-        self.environment["REACH_DATA_DIR"] = str(folder / "data")
 
     def write(self, name: str, text: str) -> str:
         (self.folder / name).write_text(text)
@@ -150,15 +154,6 @@ class Lab:
         port = free_port()
         self.start(BUILT / "echo-agent", port, *behaviour, port=port)
         return port
-
-    def sidecar(self, *flags: str) -> Sidecar:
-        port = free_port()
-        process = self.start(BUILT / "reach", "up", "--listen", f"127.0.0.1:{port}", *flags)
-        until("the sidecar is ready", lambda: Http(port).send("GET", "/readyz")[0] == 200)
-        return Sidecar(port, process)
-
-    def token(self, holder: str) -> str:
-        return subprocess.check_output([BUILT / "reach", "token", holder], env=self.environment, text=True).strip()
 
     def load(self, target: Target, connections: int, seconds: int | None = None, may_fail: bool = False) -> Load:
         command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds or self.options.seconds}s", "--timeout", "30s"]

@@ -38,15 +38,15 @@ def measure(lab: Lab) -> None:
         ]
         header = ["Path", "Calls/s, 64 conn.", "vs Envoy", "vs nginx", "p50, 1 conn.", "vs Envoy", "Memory"]
         print_table(f"Plain calls, {label}", header, rows)
-    print(f"\nA sidecar is ready {start_up_ms(lab):.0f} ms after its start (median of 9).")
+    print(f"\nA sidecar is ready {start_up_ms(mesh):.0f} ms after its start (median of 9).")
 
 
-def start_up_ms(lab: Lab) -> float:
+def start_up_ms(mesh: Mesh) -> float:
     def once() -> float:
         started = time.perf_counter()
-        sidecar = lab.sidecar()
+        sidecar = mesh.sidecar()
         took = time.perf_counter() - started
-        lab.stop(sidecar.process)
+        mesh.lab.stop(sidecar.process)
         return took * 1000
 
     return statistics.median(once() for _ in range(9))

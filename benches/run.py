@@ -8,9 +8,11 @@ import platform
 import subprocess
 
 import plain_calls
+import recorded_calls
+import task_scale
 from lab import Options, installed, open_lab
 
-SUITES = {"plain": plain_calls.measure}
+SUITES = {"plain": plain_calls.measure, "recorded": recorded_calls.measure, "task-scale": task_scale.measure}
 
 
 def main() -> None:

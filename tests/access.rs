@@ -54,9 +54,14 @@ async fn a_token_acts_only_as_its_own_id() {
 async fn a_protected_id_cannot_be_borrowed_changed_joined_or_mirrored() {
     let mesh = Mesh::start().await;
     let (from_file, with_token, other) = (Agent::echo().await, Agent::echo().await, Agent::echo().await);
-    mesh.write("m.json", json!({"name": "filed", "endpoint": from_file.endpoint()}).to_string());
+    mesh.write(
+        "m.json",
+        json!({"name": "filed", "endpoint": from_file.endpoint(), "allow_scope": {"callers": []}}).to_string(),
+    );
     let (near, far) = (mesh.sidecar().await, mesh.sidecar_with(&["--manifest", "m.json"]).await);
-    far.with_token(&mesh.token("keyed").await).register("keyed", &with_token, json!({})).await;
+    far.with_token(&mesh.token("keyed").await)
+        .register("keyed", &with_token, json!({"allow_scope": {"callers": []}}))
+        .await;
     let (_open, outsider) = (near.echo("open").await, near.with_token(&mesh.token("outsider").await));
 
     for (id, agent) in [("filed", &from_file), ("keyed", &with_token)] {
@@ -194,4 +199,23 @@ async fn redirects_and_proxy_variables_are_ignored() {
 
     assert_eq!(sidecar.call("a", json!({})).await.error(502, "agent_error")["agent_status"], 307);
     assert_eq!(elsewhere.most_at_once(), 0);
+}
+
+#[tokio::test]
+async fn an_alias_that_came_first_is_evicted_and_protection_outlives_the_brokers_data() {
+    let (mut mesh, near, _far) = Mesh::pair().await;
+    let agent = near.echo("alias").await;
+    mesh.write(
+        "m.json",
+        json!({"name": "vault", "endpoint": agent.endpoint(), "allow_scope": {"callers": []}}).to_string(),
+    );
+    let _owner = mesh.sidecar_with(&["--manifest", "m.json"]).await;
+    near.until_providers("work", 0).await;
+    near.call("alias", json!({})).await.error(404, "agent_not_found");
+
+    mesh.nats.erase_store();
+    mesh.nats.restart().await;
+    let fresh = mesh.sidecar().await;
+    fresh.until_live_instances("vault", 1).await;
+    fresh.try_register("vault", &Agent::echo().await, json!({})).await.error(401, "token_required");
 }

@@ -20,6 +20,11 @@ async fn a_payload_is_checked_before_the_agent_is_called() {
     );
     far.route(json!({"capability": "add", "payload": {}})).await.error_mentioning(422, "payload_invalid", "required");
     near.post("/v1/call?capability=add", "a=1").await.error_mentioning(422, "payload_invalid", "not JSON");
+    near.post("/v1/call?capability=add", r#"{"a": "x", "a": 1}"#).await.error_mentioning(
+        422,
+        "payload_invalid",
+        "twice",
+    );
     assert_eq!(agent.runs(), 0);
     near.route(json!({"capability": "add", "payload": {"a": 1}})).await.ok();
 }

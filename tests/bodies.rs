@@ -107,3 +107,15 @@ async fn a_stream_that_breaks_never_ends_cleanly() {
     assert!(Caller::try_send(near.request(Method::POST, "/v1/call?target=talker")).await.is_err());
     assert_eq!(near.call("talker", json!({})).await.error(502, "connection_lost")["delivered"], "yes");
 }
+
+#[tokio::test]
+async fn an_answer_that_nobody_reads_frees_its_slot_at_the_timeout() {
+    let (_mesh, _near, far) = Mesh::pair().await;
+    let agent = far.echo("narrow").await;
+    far.register("narrow", &agent, json!({"max_concurrency": 1})).await;
+
+    let _unread =
+        far.request(Method::POST, "/v1/call?target=narrow&timeout=2").body(vec![0; 40 << 20]).send().await.unwrap();
+
+    far.route(json!({"target": "narrow", "timeout": 20})).await.ok();
+}

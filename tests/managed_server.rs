@@ -64,3 +64,15 @@ async fn it_dies_with_its_owner_and_its_data_outlives_both() {
     assert!(owner.process.terminate().await.success());
     assert!(TcpStream::connect(server_address(&workspace)).is_err());
 }
+
+#[tokio::test]
+async fn another_sidecar_takes_it_over_when_its_owner_stops() {
+    let workspace = Workspace::new();
+    let (mut owner, near, far) = (workspace.up(&[]).await, workspace.up(&[]).await, workspace.up(&[]).await);
+    let _agent = far.echo("worker").await;
+
+    owner.process.terminate().await;
+
+    until("it has reconnected", async || near.metric("reach_broker_reconnects_total", &[]).await == 1.0).await;
+    near.call("worker", json!({})).await.ok();
+}

@@ -1,10 +1,12 @@
 //! Calls and their replies.
 
+use std::num::NonZeroU32;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 
-use crate::{AgentId, CapabilityName, RequestId, Seconds, TraceId};
+use crate::{AgentId, CapabilityName, RequestId, Seconds, TaskId, TraceId};
 
 /// The body of `POST /v1/route`. Without `payload`, also the query of `POST /v1/call`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -26,12 +28,24 @@ pub struct CallRequest<Json = Box<RawValue>> {
     pub payload: Option<Json>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mode: Option<Mode>,
-    /// The caller's key for this call. Also the `Idempotency-Key` header.
+    /// Makes the call a recorded one: a repeat gets the same result, not a second run. Also the `Idempotency-Key` header.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub request_id: Option<RequestId>,
     /// How long the caller waits. Default: the agent's `timeout`, else 60 s.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout: Option<Seconds>,
+    /// How long one run of a recorded call may take. Default: the agent's `run_timeout`, else 1 h.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run_timeout: Option<Seconds>,
+    /// How long a recorded call waits for its agent: 24 h unless set, 7 days at most.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expires_in: Option<Seconds>,
+    /// How many runs a recorded call gets when they are cut short: 5 unless set.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_attempts: Option<NonZeroU32>,
+    /// Deliver the finished task to the sender's own endpoint.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub callback: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trace_id: Option<TraceId>,
     /// How many calls led to this one.
@@ -56,6 +70,10 @@ impl<Json> CallRequest<Json> {
             mode: self.mode,
             request_id: self.request_id,
             timeout: self.timeout,
+            run_timeout: self.run_timeout,
+            expires_in: self.expires_in,
+            max_attempts: self.max_attempts,
+            callback: self.callback,
             trace_id: self.trace_id,
             hops: self.hops,
             visited_agents: self.visited_agents,
@@ -73,7 +91,10 @@ pub(crate) fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(field: D) 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
+    /// Wait for the answer.
     Sync,
+    /// Store the call, answer 202, and deliver it at least once.
+    Async,
 }
 
 /// Agent ids, as a list or as comma-separated text.
@@ -116,6 +137,9 @@ pub struct Reply<Json = Box<RawValue>> {
     pub agent: AgentId,
     pub request_id: RequestId,
     pub trace_id: TraceId,
+    /// For a recorded call.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub task_id: Option<TaskId>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reply_encoding: Option<ReplyEncoding>,
     /// The agent's JSON untouched. Text becomes a string, an empty body `null`, other bytes base64.

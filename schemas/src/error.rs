@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::{AgentId, ReplyEncoding, Seconds, TraceId};
+use crate::{AgentId, ReplyEncoding, Seconds, TaskId, TraceId};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -140,6 +140,12 @@ pub struct ErrorBody {
 pub struct Facts {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trace_id: Option<TraceId>,
+    /// The record of a recorded call, which goes on after a timeout.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub task_id: Option<TaskId>,
+    /// The error is the stored result of an earlier call with the same `request_id`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replayed: Option<bool>,
     /// The agent that the call was last sent to.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub agent: Option<AgentId>,

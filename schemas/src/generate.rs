@@ -38,6 +38,7 @@ fn openapi() -> Value {
     let mut api = Api { generator: settings.into_generator(), paths: json!({}) };
     describe_calls(&mut api);
     describe_registry(&mut api);
+    describe_tasks(&mut api);
     describe_probes(&mut api);
 
     let error = api.json::<ErrorBody>();
@@ -59,7 +60,10 @@ fn openapi() -> Value {
 fn describe_calls(api: &mut Api) {
     let any = json!({"*/*": {"schema": {}}});
     let envelope = api.json::<CallRequest>();
-    api.operation("post", "/v1/route", "Call an agent with a JSON envelope").body(envelope).answers::<Reply>(200);
+    api.operation("post", "/v1/route", "Call an agent with a JSON envelope")
+        .body(envelope)
+        .answers::<Reply>(200)
+        .answers::<TaskView>(202);
     api.operation("post", "/v1/call", "Call an agent with any body, and stream its answer back")
         .query::<CallRequest>()
         .body(any.clone())
@@ -84,6 +88,15 @@ fn describe_registry(api: &mut Api) {
     api.operation("get", "/v1/discover", "Find providers of a capability")
         .query::<DiscoverQuery>()
         .answers::<Discovered>(200);
+}
+
+fn describe_tasks(api: &mut Api) {
+    api.operation("get", "/v1/tasks", "List the caller's tasks").query::<TasksQuery>().answers::<TaskPage>(200);
+    api.operation("get", "/v1/tasks/{id}", "Show a task, or wait for it to settle")
+        .query::<TaskQuery>()
+        .answers::<TaskView>(200);
+    api.operation("post", "/v1/tasks/{id}/cancel", "Stop a task that has not settled").answers::<TaskView>(200);
+    api.operation("post", "/v1/tasks/{id}/retry", "Run a failed or cancelled task again").answers::<TaskView>(200);
 }
 
 fn describe_probes(api: &mut Api) {

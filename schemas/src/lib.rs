@@ -10,6 +10,8 @@ mod manifest;
 mod name;
 mod registry;
 pub mod strict;
+mod task;
+mod timestamp;
 
 pub use call::*;
 pub use duration::Seconds;
@@ -17,6 +19,8 @@ pub use error::*;
 pub use manifest::*;
 pub use name::*;
 pub use registry::*;
+pub use task::*;
+pub use timestamp::Timestamp;
 
 /// The OpenAPI description of a sidecar's HTTP API.
 pub const OPENAPI: &str = include_str!("../openapi.json");

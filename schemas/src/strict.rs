@@ -69,7 +69,7 @@ fn shortened(cause: &str) -> String {
 
 /// Accepts any document in which no object repeats a key. A second `allow_scope` would otherwise
 /// replace the first in silence.
-pub(crate) struct UniqueKeys;
+pub struct UniqueKeys;
 
 impl<'de> Deserialize<'de> for UniqueKeys {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {

@@ -3,7 +3,7 @@
 use std::{
     env,
     fs::{self, File},
-    io::{Read, Write},
+    io::{self, Write},
     net::SocketAddr,
     path::PathBuf,
 };
@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     bus::Broker,
+    digest::digest,
     host::{self, files},
     secret::Secret,
     stored,
@@ -47,8 +48,15 @@ impl Drop for Announced {
 
 /// A sidecar's identity across restarts.
 pub struct Home {
-    pub id: u64,
+    /// Lets local commands act as operator, also while they wait out a restart.
+    pub operator_token: Secret,
     _lock: Option<File>,
+}
+
+impl Home {
+    pub fn id(&self) -> u64 {
+        digest(&[b"home", self.operator_token.expose().as_bytes()]) as u64
+    }
 }
 
 impl DataDir {
@@ -90,23 +98,15 @@ impl DataDir {
 
     /// The same for each sidecar that had this folder, mesh and address, unless one of them still runs.
     pub fn home(&self, mesh: &MeshName, address: SocketAddr) -> anyhow::Result<Home> {
-        let fresh = rand::random();
-        if address.port() == 0 {
-            return Ok(Home { id: fresh, _lock: None });
-        }
+        let fresh = Secret::generate("reach_local_");
         let path = self.created("homes")?.join(format!("{mesh}@{address}"));
-        let Some(mut file) = files::try_lock(&path)? else { return Ok(Home { id: fresh, _lock: None }) };
-        let mut kept = String::new();
-        let id = match file.read_to_string(&mut kept).ok().and_then(|_| kept.trim().parse().ok()) {
-            Some(id) => id,
-            None => {
-                file.set_len(0)
-                    .and_then(|()| writeln!(file, "{fresh}"))
-                    .with_context(|| format!("cannot write {}", path.display()))?;
-                fresh
-            }
-        };
-        Ok(Home { id, _lock: Some(file) })
+        let lock = if address.port() == 0 { None } else { files::try_lock(&path)? };
+        let Some(mut file) = lock else { return Ok(Home { operator_token: fresh, _lock: None }) };
+        let kept = io::read_to_string(&file).with_context(|| format!("cannot read {}", path.display()))?;
+        if kept.is_empty() {
+            file.write_all(fresh.expose().as_bytes()).with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        Ok(Home { operator_token: if kept.is_empty() { fresh } else { kept.as_str().into() }, _lock: Some(file) })
     }
 
     fn created(&self, folder: &str) -> anyhow::Result<PathBuf> {

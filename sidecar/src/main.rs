@@ -11,6 +11,7 @@ mod cli;
 mod data_dir;
 mod delivery;
 mod digest;
+mod dispatch;
 mod host;
 mod hosting;
 mod registry;
@@ -19,6 +20,7 @@ mod routing;
 mod secret;
 mod sidecar;
 mod stored;
+mod tasks;
 mod telemetry;
 mod work;
 

@@ -23,11 +23,13 @@ use crate::{
     busy_poll::BusyPoll,
     data_dir::{Announced, Announcement, DataDir, Home},
     delivery::Delivery,
+    dispatch::Dispatcher,
     host::{self, files},
     hosting::Hosting,
     registry::Registry,
     routing::Router,
     secret::Secret,
+    tasks::Tasks,
     telemetry::Metrics,
 };
 
@@ -38,6 +40,9 @@ const LINGER: Duration = Duration::from_millis(150);
 /// The most that a stopping sidecar waits for the broker, at each of its last steps.
 const FAREWELL_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// How long the runs that a shutdown cuts off get to put their tasks back.
+const HAND_BACK_TIME: Duration = Duration::from_secs(1);
+
 pub struct Settings {
     pub mesh: MeshName,
     pub broker: Broker,
@@ -45,6 +50,8 @@ pub struct Settings {
     pub require_token: bool,
     pub max_body: usize,
     pub busy_poll: Duration,
+    pub retention: Duration,
+    pub max_storage: Option<u64>,
 }
 
 /// Bound before anything else starts, so that a port in use fails at once.
@@ -73,10 +80,9 @@ pub struct Sidecar {
     api: Arc<Api>,
     broker: Broker,
     listeners: Option<Listeners>,
-    stop: CancellationToken,
     servers: TaskTracker,
     announced: Option<Announced>,
-    _home: Home,
+    home: Home,
 }
 
 impl Sidecar {
@@ -90,15 +96,16 @@ impl Sidecar {
         }
         let home = data_dir.home(&settings.mesh, listeners.asked_for)?;
         let bus = settings.broker.connect(settings.mesh).await?;
-        let (tokens, registry) =
-            tokio::try_join!(Tokens::open(&bus), Registry::open(&bus)).context("cannot open the mesh")?;
+        let (tokens, registry) = tokio::try_join!(Tokens::open(&bus, Some(&home.operator_token)), Registry::open(&bus))
+            .context("cannot open the mesh")?;
         let (tokens, registry, metrics) = (Arc::new(tokens), Arc::new(registry), Arc::new(Metrics::new()?));
         let switchboard = Switchboard::new(bus.clone());
         let hosting =
-            Hosting::start(bus.clone(), registry.clone(), tokens.clone(), settings.policy, switchboard.id(), home.id);
-        let delivery = Delivery::new(hosting.clone(), metrics.clone());
+            Hosting::start(bus.clone(), registry.clone(), tokens.clone(), settings.policy, switchboard.id(), home.id());
+        let tasks = Tasks::new(&bus, tokens.clone(), metrics.clone(), settings.max_storage);
+        let delivery = Delivery::new(hosting.clone(), tasks.clone(), metrics.clone(), settings.max_body);
         let busy_poll = BusyPoll::new(settings.busy_poll);
-        delivery.listen(&switchboard, settings.max_body, busy_poll.clone()).await?;
+        delivery.listen(&switchboard, busy_poll.clone()).await?;
         hosting.take_back().await;
         let router = Arc::new(Router {
             bus: bus.clone(),
@@ -106,16 +113,21 @@ impl Sidecar {
             registry: registry.clone(),
             delivery: delivery.clone(),
             metrics: metrics.clone(),
+            tasks: tasks.clone(),
             busy_poll,
         });
+        let dispatcher = Dispatcher::start(router.clone(), hosting.clone(), settings.retention).await?;
         let api = Api {
             bus,
             tokens,
             registry,
             hosting,
             delivery,
+            tasks,
+            dispatcher,
             router,
             metrics,
+            closing: CancellationToken::new(),
             require_token,
             max_body: settings.max_body,
         };
@@ -124,10 +136,9 @@ impl Sidecar {
             api: Arc::new(api),
             broker: settings.broker,
             listeners: Some(listeners),
-            stop: CancellationToken::new(),
             servers: TaskTracker::new(),
             announced: None,
-            _home: home,
+            home,
         })
     }
 
@@ -138,7 +149,7 @@ impl Sidecar {
             loopback_id: host::loopback_id(),
             mesh: self.api.bus.mesh().clone(),
             is_shared,
-            operator_token: self.api.tokens.local_operator_token().clone(),
+            operator_token: self.home.operator_token.clone(),
             broker: self.broker.clone().with_absolute_paths()?,
         })?);
         if let Some(Listeners { api, monitoring, .. }) = self.listeners.take() {
@@ -147,7 +158,7 @@ impl Sidecar {
                 .into_iter()
                 .chain([(api, Surface::Everything)])
             {
-                self.servers.spawn(self.api.clone().serve(listener, surface, self.stop.clone()));
+                self.servers.spawn(self.api.clone().serve(listener, surface));
             }
         }
         tracing::info!(url = self.url(), mesh = %self.api.bus.mesh(), nats = self.api.bus.server_version(), "ready");
@@ -178,25 +189,29 @@ impl Sidecar {
 
     /// Leaves discovery, finishes the calls in flight and stops. `give_up` ends the waiting early.
     pub async fn shut_down(mut self, give_up: impl Future<Output = ()>) {
-        tracing::info!(in_flight = self.api.delivery.in_flight(), "shutting down");
+        tracing::info!(in_flight = self.api.metrics.deliveries_in_flight.get(), "shutting down");
         self.announced = None;
-        let Api { hosting, delivery, bus, .. } = &*self.api;
+        let Api { hosting, delivery, tasks, bus, .. } = &*self.api;
         let finishing = async {
             let _ = timeout(FAREWELL_TIMEOUT, hosting.start_draining()).await;
             // HTTP stays open for now: the calls being served may make calls of their own.
             delivery.until_idle().await;
-            self.stop.cancel();
+            self.api.closing.cancel();
             self.servers.close();
             self.servers.wait().await;
             delivery.until_idle().await;
         };
         tokio::select! {
             () = finishing => {}
-            () = give_up => tracing::warn!(in_flight = delivery.in_flight(), "stopping with calls unfinished"),
+            () = give_up => {
+                tracing::warn!("stopping with calls unfinished; handing tasks back");
+                delivery.hand_back();
+                let _ = timeout(HAND_BACK_TIME, delivery.until_idle()).await;
+            }
         }
         if timeout(FAREWELL_TIMEOUT, hosting.finish_draining()).await.unwrap_or(true) {
             sleep(LINGER).await;
         }
-        let _ = timeout(FAREWELL_TIMEOUT, bus.flush()).await;
+        let _ = timeout(FAREWELL_TIMEOUT, async { tokio::join!(tasks.flush(), bus.flush()) }).await;
     }
 }

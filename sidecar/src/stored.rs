@@ -1,9 +1,25 @@
-//! The form of stored values: a JSON object whose first field, `v`, is the format's version.
+//! The two forms of stored values. Each starts with its version.
+//!
+//! What is written rarely is a JSON object whose first field is `v`. What is written for every call is packed: one
+//! byte, then postcard, in which the order of fields and variants is the format.
 
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 const VERSION: u32 = 1;
+pub const PACKED_VERSION: u8 = 1;
+
+pub fn pack(value: &impl Serialize) -> Bytes {
+    let size = postcard::experimental::serialized_size(value).expect("our types serialize");
+    let mut packed = Vec::with_capacity(1 + size);
+    packed.push(PACKED_VERSION);
+    postcard::to_io(value, &mut packed).expect("our types serialize");
+    packed.into()
+}
+
+pub fn unpack<T: DeserializeOwned>(packed: &[u8]) -> Option<T> {
+    postcard::from_bytes(packed.strip_prefix(&[PACKED_VERSION])?).ok()
+}
 
 pub fn encode(value: &impl Serialize) -> Bytes {
     #[derive(Serialize)]

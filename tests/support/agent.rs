@@ -113,6 +113,10 @@ impl Agent {
         format!("http://127.0.0.1:{}/msg", self.port)
     }
 
+    pub fn received(&self) -> Vec<Received> {
+        self.behaviour.received.lock().clone()
+    }
+
     pub fn last(&self) -> Received {
         self.behaviour.received.lock().last().expect("the agent got no call").clone()
     }

@@ -107,6 +107,21 @@ impl Caller {
         self.route(json!({"target": target, "payload": payload})).await
     }
 
+    /// Makes an async call, and returns its task's id.
+    pub async fn submit(&self, call: Value) -> Value {
+        self.route(with(call, json!({"mode": "async"}))).await.is(202).json()["task_id"].take()
+    }
+
+    pub async fn task(&self, id: &Value) -> Value {
+        self.get(&format!("/v1/tasks/{}", id.as_str().unwrap())).await.ok()
+    }
+
+    pub async fn settled(&self, id: &Value) -> Value {
+        let task = self.get(&format!("/v1/tasks/{}?wait=45", id.as_str().unwrap())).await.ok();
+        assert!(task["settled_at"].is_string(), "it does not settle: {task}");
+        task
+    }
+
     /// Registers `agent` with the capability `work`, unless `more` says otherwise.
     pub async fn try_register(&self, id: &str, agent: &Agent, more: Value) -> Answer {
         let manifest = with(json!({"name": id, "endpoint": agent.endpoint(), "capabilities": ["work"]}), more);

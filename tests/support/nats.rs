@@ -2,7 +2,7 @@ use std::{env, fs, path::PathBuf, process::Command};
 
 use tempfile::TempDir;
 
-use super::{Process, free_port, until};
+use super::{Caller, Process, free_port, join_all, until};
 
 pub fn nats_program() -> PathBuf {
     let folders = env::split_paths(&env::var_os("PATH").unwrap()).chain(["/usr/sbin".into()]).collect::<Vec<_>>();
@@ -17,6 +17,8 @@ pub struct Nats {
     pub process: Process,
     pub port: u16,
     folder: TempDir,
+    /// Of a node in a cluster.
+    monitor: Option<Caller>,
 }
 
 impl Nats {
@@ -27,7 +29,28 @@ impl Nats {
     pub async fn configured(config: &str) -> Self {
         let (folder, port) = (TempDir::new().unwrap(), free_port());
         fs::write(folder.path().join("server.conf"), format!("listen: \"127.0.0.1:{port}\"\n{config}\n")).unwrap();
-        Self { process: Self::launch(&folder).await, port, folder }
+        Self { process: Self::launch(&folder).await, port, folder, monitor: None }
+    }
+
+    pub async fn cluster(size: usize) -> Vec<Self> {
+        let route_ports: Vec<_> = (0..size).map(|_| free_port()).collect();
+        let routes: Vec<_> = route_ports.iter().map(|port| format!("nats://127.0.0.1:{port}")).collect();
+        let nodes = join_all(route_ports.iter().map(async |port| {
+            let monitor = format!("127.0.0.1:{}", free_port());
+            let cluster = format!("cluster {{ name: test, listen: \"127.0.0.1:{port}\", routes: {routes:?} }}");
+            let node = Self::start(&format!("server_name: n{port}\nhttp: \"{monitor}\"\n{cluster}")).await;
+            Self { monitor: Some(Caller::at(&monitor)), ..node }
+        }))
+        .await;
+        Self::until_whole(&nodes).await;
+        nodes
+    }
+
+    /// Until every node has caught up, so that losing another leaves a majority.
+    pub async fn until_whole(nodes: &[Self]) {
+        for monitor in nodes.iter().filter_map(|node| node.monitor.as_ref()) {
+            until("the node is healthy", async || monitor.get("/healthz").await.status == 200).await;
+        }
     }
 
     async fn launch(folder: &TempDir) -> Process {

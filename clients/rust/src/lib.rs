@@ -1,8 +1,11 @@
 //! A client for the HTTP API of an Agent-Reach sidecar.
 
+use std::time::{Duration, Instant};
+
 pub use reach_schemas as schemas;
 use reach_schemas::{
-    AgentId, AgentView, Agents, AgentsQuery, CallRequest, DiscoverQuery, Discovered, ErrorCode, Health, Reply, Status,
+    AgentId, AgentView, Agents, AgentsQuery, CallRequest, DiscoverQuery, Discovered, ErrorCode, Health, Mode, Reply,
+    Seconds, Status, TaskId, TaskPage, TaskQuery, TaskView, TasksQuery,
 };
 use reqwest::{
     Method, RequestBuilder,
@@ -10,7 +13,12 @@ use reqwest::{
     redirect::Policy,
 };
 use serde::de::DeserializeOwned;
+use tokio::time::sleep;
 use url::Url;
+
+const LONG_POLL: Duration = Duration::from_secs(30);
+const RESTART_GRACE: Duration = Duration::from_secs(15);
+const RESTART_PAUSE: Duration = Duration::from_millis(200);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -72,9 +80,52 @@ impl Client {
         &self.url
     }
 
+    /// A sync call. One with a `request_id` is sent again if the sidecar goes away under it.
     pub async fn route(&self, call: &CallRequest) -> Result<Reply> {
+        self.send_call(call).await
+    }
+
+    /// An async call.
+    pub async fn submit(&self, call: CallRequest) -> Result<TaskView> {
+        self.send_call(&CallRequest { mode: Some(Mode::Async), ..call }).await
+    }
+
+    async fn send_call<T: DeserializeOwned>(&self, call: &CallRequest) -> Result<T> {
         let body = serde_json::to_vec(call).map_err(|_| Error::Unsendable("call"))?;
-        self.fetch(self.request(Method::POST, "/v1/route").body(body)).await
+        let request = || self.request(Method::POST, "/v1/route").body(body.clone());
+        if call.request_id.is_some() { self.fetch_across_restarts(request).await } else { self.fetch(request()).await }
+    }
+
+    pub async fn task(&self, id: TaskId) -> Result<TaskView> {
+        self.fetch(self.request(Method::GET, &format!("/v1/tasks/{id}"))).await
+    }
+
+    /// The task once it has settled, or as it stands after `patience`.
+    pub async fn wait_for_task(&self, id: TaskId, patience: Duration) -> Result<TaskView> {
+        let (started, mut task) = (Instant::now(), self.task(id).await?);
+        while !task.status.is_settled() && started.elapsed() < patience {
+            let query = TaskQuery { wait: Some(Seconds(LONG_POLL.min(patience.saturating_sub(started.elapsed())))) };
+            match self.fetch(self.request(Method::GET, &format!("/v1/tasks/{id}")).query(&query)).await {
+                // The task outlives the sidecar and the broker, so the wait does too.
+                Err(error) if error.code().is_none_or(|code| code == ErrorCode::BrokerUnavailable) => {
+                    sleep(RESTART_PAUSE).await
+                }
+                answered => task = answered?,
+            }
+        }
+        Ok(task)
+    }
+
+    pub async fn tasks(&self, query: &TasksQuery) -> Result<TaskPage> {
+        self.fetch(self.request(Method::GET, "/v1/tasks").query(query)).await
+    }
+
+    pub async fn cancel_task(&self, id: TaskId) -> Result<TaskView> {
+        self.fetch(self.request(Method::POST, &format!("/v1/tasks/{id}/cancel"))).await
+    }
+
+    pub async fn retry_task(&self, id: TaskId) -> Result<TaskView> {
+        self.fetch(self.request(Method::POST, &format!("/v1/tasks/{id}/retry"))).await
     }
 
     pub async fn discover(&self, query: &DiscoverQuery) -> Result<Discovered> {
@@ -100,6 +151,19 @@ impl Client {
     fn request(&self, method: Method, path: &str) -> RequestBuilder {
         let url = format!("{}{path}", self.url.as_str().trim_end_matches('/'));
         self.http.request(method, url).headers(self.headers.clone())
+    }
+
+    /// A sidecar that was never there is reported at once; one that was is waited for.
+    async fn fetch_across_restarts<T: DeserializeOwned>(&self, request: impl Fn() -> RequestBuilder) -> Result<T> {
+        let mut lost_at = None;
+        loop {
+            match self.fetch(request()).await {
+                Err(Error::Http(_)) if lost_at.get_or_insert_with(Instant::now).elapsed() < RESTART_GRACE => {}
+                Err(Error::NoSidecar(_)) if lost_at.is_some_and(|lost_at| lost_at.elapsed() < RESTART_GRACE) => {}
+                outcome => return outcome,
+            }
+            sleep(RESTART_PAUSE).await;
+        }
     }
 
     async fn fetch<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {

@@ -17,6 +17,9 @@ use crate::{AgentId, CapabilityName, Seconds, strict};
 /// The largest manifest, in bytes.
 pub const MAX_MANIFEST: usize = 256 * 1024;
 
+/// Leaves room, below the 128 levels that parsers take, for what a manifest is wrapped in.
+const DEEPEST: usize = 100;
+
 /// An agent's manifest in its full form. [`Manifest::from_json`] also reads the short form.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -103,6 +106,15 @@ pub struct Capability {
     pub run_timeout: Option<Seconds>,
 }
 
+fn depth(value: &Value) -> usize {
+    let deepest_child = match value {
+        Value::Array(items) => items.iter().map(depth).max(),
+        Value::Object(fields) => fields.values().map(depth).max(),
+        _ => return 0,
+    };
+    1 + deepest_child.unwrap_or(0)
+}
+
 fn schema_version() -> u32 {
     1
 }
@@ -128,6 +140,9 @@ impl Manifest {
 
     /// Reads either form from a parsed document.
     pub fn from_value(document: Value) -> Result<Self, String> {
+        if depth(&document) > DEEPEST {
+            return Err(format!("it is nested more than {DEEPEST} levels deep"));
+        }
         let manifest = forms::read(document)?;
         manifest.check()?;
         Ok(manifest)

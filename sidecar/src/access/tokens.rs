@@ -11,13 +11,15 @@ use serde::{Deserialize, Serialize};
 
 use super::Principal;
 use crate::{
-    bus::{Bus, BusError, Entry, Mirror, Replica, Store, StoreSpec, key_token},
+    bus::{Bus, BusError, Entry, Kind, Mirror, Replica, Store, StoreSpec, key_token},
     digest::digest,
     secret::Secret,
     stored,
 };
 
 const TOKEN_PREFIX: &str = "reach_";
+
+const SALT_KEY: &str = "salt";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Grant {
@@ -36,29 +38,32 @@ struct Keyring {
     grants: HashMap<u128, Grant>,
     /// Ids in their form as part of a key.
     protected: HashSet<String>,
+    salt: Option<u128>,
 }
 
 impl Replica for Keyring {
-    fn apply(&mut self, entry: Entry<'_>) {
-        if let Some(hash) = entry.key.strip_prefix("token.").and_then(|hex| u128::from_str_radix(hex, 16).ok()) {
-            match stored::decode(entry.value) {
+    fn apply(&mut self, entry: &Entry) {
+        if let Some(hash) = entry.key().strip_prefix("token.").and_then(|hex| u128::from_str_radix(hex, 16).ok()) {
+            match stored::decode(&entry.value) {
                 Some(grant) => self.grants.insert(hash, grant),
                 None => self.grants.remove(&hash),
             };
-        } else if let Some(token) = entry.key.strip_prefix("id.") {
+        } else if let Some(token) = entry.key().strip_prefix("id.") {
             // Any value protects, even one that this release cannot read.
-            match entry.value {
+            match entry.value[..] {
                 [] => self.protected.remove(token),
                 _ => self.protected.insert(token.into()),
             };
+        } else if entry.key() == SALT_KEY {
+            self.salt = Some(digest(&[&entry.value]));
         }
     }
 }
 
 pub struct Tokens {
     keyring: Arc<Mirror<Keyring>>,
-    /// Makes its holder operator at this process only. The data folder hands it to local commands.
-    local_operator: (Secret, u128),
+    /// The hash of a token that makes its holder operator at this sidecar only.
+    local_operator: Option<u128>,
 }
 
 fn hash(token: &str) -> u128 {
@@ -79,14 +84,9 @@ fn token_id(hash: u128) -> String {
 }
 
 impl Tokens {
-    pub async fn open(bus: &Bus) -> Result<Self, BusError> {
-        let keyring = Mirror::start(Store::new(bus, StoreSpec { name: "access", retention: None })).await?;
-        let token = Secret::generate(TOKEN_PREFIX);
-        Ok(Self { keyring, local_operator: (token.clone(), hash(token.expose())) })
-    }
-
-    pub fn local_operator_token(&self) -> &Secret {
-        &self.local_operator.0
+    pub async fn open(bus: &Bus, local_operator: Option<&Secret>) -> Result<Self, BusError> {
+        let keyring = Mirror::start(Store::new(bus, StoreSpec::new("access", Kind::Bucket))).await?;
+        Ok(Self { keyring, local_operator: local_operator.map(|token| hash(token.expose())) })
     }
 
     pub fn is_current(&self) -> bool {
@@ -99,7 +99,7 @@ impl Tokens {
 
     pub async fn verify(&self, token: &str) -> Result<Principal> {
         let hash = hash(token);
-        if hash == self.local_operator.1 {
+        if Some(hash) == self.local_operator {
             return Ok(Principal::Operator);
         }
         let holder = || self.keyring.read().grants.get(&hash).map(|grant| grant.holder.clone());
@@ -114,6 +114,19 @@ impl Tokens {
         holder().ok_or_else(|| ErrorCode::BadToken.because(unknown))
     }
 
+    /// A secret that all sidecars of the mesh share, so that ids made from it cannot be guessed.
+    pub async fn salt(&self) -> Result<u128, BusError> {
+        let salt = || self.keyring.read().salt;
+        if salt().is_none() {
+            let fresh = stored::encode(&serde_json::json!({"salt": Secret::generate("")}));
+            match Box::pin(self.keyring.store().replace(SALT_KEY, 0, fresh)).await {
+                Ok(_) | Err(BusError::Conflict) => Box::pin(self.catch_up()).await?,
+                Err(error) => return Err(error),
+            }
+        }
+        salt().ok_or(BusError::Missing)
+    }
+
     pub fn is_protected(&self, id: &AgentId) -> bool {
         self.keyring.read().protected.contains(&key_token(id.as_str()))
     }
@@ -125,7 +138,7 @@ impl Tokens {
 
     /// From now on only its own tokens and operators can act as `id`.
     pub async fn protect(&self, id: &AgentId) -> Result<(), BusError> {
-        if self.is_protected(id) {
+        if self.is_protected(id) && self.is_current() {
             return Ok(());
         }
         let protection = stored::encode(&Protection { agent: id.clone() });

@@ -34,7 +34,10 @@ impl Api {
 
     pub(super) async fn leave(&self, id: &AgentId, request: &mut Request, caller: &Principal) -> Result<Response> {
         match request.query()? {
-            LeaveQuery { lease_id, forget: true } => self.hosting.forget(id, lease_id.as_deref(), caller).await?,
+            LeaveQuery { lease_id, forget: true } => {
+                self.hosting.forget(id, lease_id.as_deref(), caller).await?;
+                self.dispatcher.sweep(id).await?;
+            }
             LeaveQuery { lease_id, forget: false } => self.hosting.leave(id, lease_id.as_deref(), caller).await?,
         }
         Ok(response::no_content())

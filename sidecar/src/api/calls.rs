@@ -3,27 +3,37 @@
 use bytes::Bytes;
 use http::{HeaderName, header};
 use reach_schemas::{
-    AgentId, CallRequest, Delivered, Error, ErrorCode, Reply, ReplyStatus, ReplyType, RequestId, Result, strict,
+    AgentId, CallRequest, Delivered, Error, ErrorCode, Reply, ReplyStatus, ReplyType, RequestId, Result, TaskId,
+    TraceId, strict,
 };
 use serde_json::value::RawValue;
 
 use super::{
     Api,
+    order::Order,
     request::{Request, too_large},
-    response::{self, JSON, REACH_ERROR, Response, set_header},
+    response::{self, JSON, REACH_ERROR, REACH_REPLAYED, Response, set_header},
 };
 use crate::{
     access::Principal,
-    call::{Answer, AnswerHead, Call, Context, Envelope, Payload, TraceParent, agent_error, as_reply},
+    call::{Answer, AnswerHead, Payload, agent_error, as_reply},
+    routing::Routed,
+    stored::write_json,
+    tasks::Terms,
     work::sized_work,
 };
 
 /// Room for the fields around a payload.
 const ENVELOPE_SIZE: usize = 64 * 1024;
 
-const REACH_CONTEXT: HeaderName = HeaderName::from_static("reach-context");
-const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
-const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
+/// What a reply says beside the agent's answer.
+struct Receipt {
+    agent: AgentId,
+    request_id: RequestId,
+    trace_id: TraceId,
+    task_id: Option<TaskId>,
+    is_replay: bool,
+}
 
 impl Api {
     pub(super) async fn route(&self, request: &mut Request, caller: &Principal) -> Result<Response> {
@@ -33,30 +43,38 @@ impl Api {
         if payload.len() > self.max_body {
             return Err(refusal());
         }
-        let call = self.build_call(request, caller, fields, Some(JSON), Payload::new(payload).await)?;
+        let order = self.take_order(request, caller, fields, Some(JSON), Payload::new(payload).await).await?;
         let answering = async {
-            let (agent, Answer { head, body }) = self.router.call(&call).await?;
+            if let Some(terms) = order.async_terms() {
+                return Box::pin(self.submit(&order, terms)).await;
+            }
+            let (receipt, Answer { head, body }) = self.place(&order).await?;
             let body = body.collect(self.max_body, || reply_too_large(self.max_body)).await?;
-            let (request_id, trace_id) = (call.envelope.request_id.clone(), call.envelope.context.trace_id.clone());
-            sized_work(body.len(), move || close_envelope(agent, &head, &body, request_id, trace_id)).await
+            sized_work(body.len(), move || close_envelope(receipt, &head, &body)).await
         };
-        answering.await.map_err(|error| traced(error, &call))
+        answering.await.map_err(|error| order.traced(error))
     }
 
     pub(super) async fn call(&self, request: &mut Request, caller: &Principal) -> Result<Response> {
         let fields = request.query()?;
         let payload = request.body(self.max_body, || too_large("The payload", self.max_body)).await?;
         let payload = Payload::new(payload).await;
-        let call = self.build_call(request, caller, fields, request.header(header::CONTENT_TYPE)?, payload)?;
-        let (agent, Answer { head, body }) = self.router.call(&call).await.map_err(|error| traced(error, &call))?;
+        let order = self.take_order(request, caller, fields, request.header(header::CONTENT_TYPE)?, payload).await?;
+        if let Some(terms) = order.async_terms() {
+            return Box::pin(self.submit(&order, terms)).await.map_err(|error| order.traced(error));
+        }
+        let (receipt, Answer { head, body }) = self.place(&order).await.map_err(|error| order.traced(error))?;
 
         let mut response = response::with_status(head.status, Response::new(body));
+        let task_id = receipt.task_id.map(|id| id.to_string());
         let headers = [
             (header::CONTENT_TYPE, head.content_type.as_deref()),
             (header::RETRY_AFTER, head.retry_after.as_deref()),
             (REACH_ERROR, head.failure().map(ErrorCode::as_str)),
-            (const { HeaderName::from_static("reach-agent") }, Some(agent.as_str())),
-            (const { HeaderName::from_static("reach-trace-id") }, Some(call.envelope.context.trace_id.as_str())),
+            (REACH_REPLAYED, receipt.is_replay.then_some("true")),
+            (const { HeaderName::from_static("reach-agent") }, Some(receipt.agent.as_str())),
+            (const { HeaderName::from_static("reach-trace-id") }, Some(receipt.trace_id.as_str())),
+            (const { HeaderName::from_static("reach-task-id") }, task_id.as_deref()),
         ];
         for (name, value) in headers {
             value.inspect(|value| set_header(&mut response, name, value));
@@ -64,58 +82,29 @@ impl Api {
         Ok(response)
     }
 
-    fn build_call(
-        &self,
-        request: &Request,
-        caller: &Principal,
-        mut fields: CallRequest<()>,
-        content_type: Option<&str>,
-        payload: Payload,
-    ) -> Result<Call> {
-        let timeout = fields.timeout.map(|seconds| seconds.0);
-        if timeout.is_some_and(|timeout| timeout.is_zero()) {
-            return Err(ErrorCode::BadRequest.because("timeout must be more than 0."));
-        }
-        let mut context = self.context_of(request, &mut fields)?;
-        if let Some(claim) = &fields.sender {
-            self.tokens.authorize(caller, claim)?;
-        }
-        // A caller without a name that passes on an agent's context is taken to claim that agent's.
-        let serving =
-            || context.chain.last().filter(|id| *caller == Principal::Unverified && !self.tokens.is_protected(id));
-        let sender = caller.sender(fields.sender.or_else(|| serving().cloned()));
-        context.extend(fields.visited_agents.map(|list| list.0).unwrap_or_default(), fields.hops, fields.max_hops)?;
-        sender.id.iter().for_each(|id| context.sent_by(id));
-        let request_id = key_of(request, fields.request_id)?.unwrap_or_else(|| rand::random::<u128>().into());
-        let envelope = Envelope { sender, request_id, content_type: content_type.map(String::from), context };
-        Ok(Call { target: fields.target, capability: fields.capability, timeout, envelope, payload })
+    async fn place(&self, Order { call, terms, .. }: &Order) -> Result<(Receipt, Answer)> {
+        let Routed { agent, answer, replay_of } = self.router.call(call, terms.as_ref()).await?;
+        let receipt = Receipt {
+            agent,
+            request_id: call.envelope.request_id.clone(),
+            is_replay: replay_of.is_some(),
+            trace_id: replay_of.unwrap_or_else(|| call.envelope.context.trace_id.clone()),
+            task_id: terms.as_ref().map(|terms| terms.id),
+        };
+        Ok((receipt, answer))
     }
 
-    /// The context of the call that this one serves, or a new one.
-    fn context_of(&self, request: &Request, fields: &mut CallRequest<()>) -> Result<Context> {
-        if let Some(passed_on) = request.head.headers.get(REACH_CONTEXT).filter(|value| !value.is_empty()) {
-            return Context::from_header(passed_on.as_bytes());
-        }
-        let parent =
-            request.head.headers.get(TRACEPARENT).and_then(|value| value.to_str().ok()?.parse::<TraceParent>().ok());
-        Ok(parent.and_then(|parent| self.delivery.context_of(parent.span)).unwrap_or_else(|| {
-            let trace_id = fields
-                .trace_id
-                .take()
-                .unwrap_or_else(|| parent.map_or_else(rand::random, |parent| parent.trace).into());
-            Context::root(trace_id, parent.is_some_and(|parent| parent.sampled))
-        }))
+    async fn submit(&self, order: &Order, terms: &Terms) -> Result<Response> {
+        let (task, is_repeat) = self.router.submit(&order.call, terms).await?;
+        Ok(marked_if(is_repeat, response::with_status(202, self.task_response(&task).await?)))
     }
 }
 
-fn key_of(request: &Request, in_fields: Option<RequestId>) -> Result<Option<RequestId>> {
-    // Our own keys come back when an agent copies its inbound headers. They belong to the call that it serves.
-    let is_own = |key: &str| key.starts_with("reach:");
-    match (in_fields, request.header(IDEMPOTENCY_KEY)?) {
-        (Some(key), _) if !is_own(key.as_str()) => Ok(Some(key)),
-        (_, Some(key)) if !is_own(key) => key.parse().map(Some).map_err(|cause| ErrorCode::BadRequest.because(cause)),
-        _ => Ok(None),
+fn marked_if(is_replay: bool, mut response: Response) -> Response {
+    if is_replay {
+        set_header(&mut response, REACH_REPLAYED, "true");
     }
+    response
 }
 
 fn open_envelope(body: &Bytes) -> Result<(CallRequest<()>, Bytes)> {
@@ -125,37 +114,23 @@ fn open_envelope(body: &Bytes) -> Result<(CallRequest<()>, Bytes)> {
     Ok((fields, payload.map_or(Bytes::from_static(b"{}"), |json| body.slice_ref(json.get().as_bytes()))))
 }
 
-fn close_envelope(
-    agent: AgentId,
-    head: &AnswerHead,
-    body: &[u8],
-    request_id: RequestId,
-    trace_id: reach_schemas::TraceId,
-) -> Result<Response> {
+fn close_envelope(receipt: Receipt, head: &AnswerHead, body: &[u8]) -> Result<Response> {
+    let Receipt { agent, request_id, trace_id, task_id, is_replay } = receipt;
     if head.failure().is_some() {
-        return Err(agent_error(&agent, head, body).with(|facts| facts.agent = Some(agent)));
+        return Err(agent_error(&agent, head, body).with(|facts| {
+            (facts.agent, facts.trace_id, facts.task_id) = (Some(agent), Some(trace_id), task_id);
+            facts.replayed = is_replay.then_some(true);
+        }));
     }
     let (reply, reply_encoding) = as_reply(head, body);
     let mut json = Vec::with_capacity(reply.get().len() + 384);
-    let reply = Reply {
-        kind: ReplyType::Reply,
-        status: ReplyStatus::Delivered,
-        agent,
-        request_id,
-        trace_id,
-        reply_encoding,
-        reply,
-    };
-    crate::stored::write_json(&mut json, &reply);
-    Ok(response::bytes(JSON, json))
+    let (kind, status) = (ReplyType::Reply, ReplyStatus::Delivered);
+    write_json(&mut json, &Reply { kind, status, agent, request_id, trace_id, task_id, reply_encoding, reply });
+    Ok(marked_if(is_replay, response::bytes(JSON, json)))
 }
 
 fn reply_too_large(limit: usize) -> Error {
     let message =
         format!("The agent's answer is larger than the limit of {limit} bytes. /v1/call streams answers of any size.");
     ErrorCode::TooLarge.because(message).delivered(Delivered::Yes)
-}
-
-fn traced(error: Error, call: &Call) -> Error {
-    error.with(|facts| facts.trace_id = Some(call.envelope.context.trace_id.clone()))
 }

@@ -3,10 +3,12 @@
 mod agents;
 mod calls;
 mod guard;
+mod order;
 mod probes;
 mod request;
 mod response;
 mod routes;
+mod tasks;
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -17,8 +19,8 @@ use tokio::{net::TcpListener, time::sleep};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    access::Tokens, bus::Bus, call::HTTP_BUFFER, delivery::Delivery, hosting::Hosting, registry::Registry,
-    routing::Router, telemetry::Metrics,
+    access::Tokens, bus::Bus, call::HTTP_BUFFER, delivery::Delivery, dispatch::Dispatcher, hosting::Hosting,
+    registry::Registry, routing::Router, tasks::Tasks, telemetry::Metrics,
 };
 
 pub struct Api {
@@ -27,17 +29,21 @@ pub struct Api {
     pub registry: Arc<Registry>,
     pub hosting: Arc<Hosting>,
     pub delivery: Arc<Delivery>,
+    pub tasks: Arc<Tasks>,
+    pub dispatcher: Arc<Dispatcher>,
     pub router: Arc<Router>,
     pub metrics: Arc<Metrics>,
     pub require_token: bool,
     pub max_body: usize,
+    /// Cancelled when no more requests are taken.
+    pub closing: CancellationToken,
 }
 
 impl Api {
-    /// Serves until `stop`, and then until the requests in progress are answered.
-    pub async fn serve(self: Arc<Self>, listener: TcpListener, surface: Surface, stop: CancellationToken) {
+    /// Serves until `closing`, and then until the requests in progress are answered.
+    pub async fn serve(self: Arc<Self>, listener: TcpListener, surface: Surface) {
         let connections = GracefulShutdown::new();
-        while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
+        while let Some(accepted) = self.closing.run_until_cancelled(listener.accept()).await {
             let (socket, peer) = match accepted {
                 Ok(accepted) => accepted,
                 Err(error) => {

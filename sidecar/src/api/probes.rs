@@ -27,9 +27,12 @@ impl Api {
     }
 
     pub(super) fn metrics(&self) -> Response {
+        let (queue_depths, oldest_task) = self.dispatcher.queues();
         let now = Snapshot {
             agents_by_state: self.registry.count_by_state(),
-            deliveries_in_flight: self.delivery.in_flight(),
+            queue_depths,
+            oldest_task,
+            storage_fill: self.tasks.fill(),
             broker_connected: self.bus.is_connected(),
             broker_reconnects: self.bus.link().reconnects,
         };

@@ -9,11 +9,14 @@ use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 use reach_schemas::{Error, ErrorCode, Result, strict};
 use serde::Deserialize;
+use tokio::time::timeout;
 
-use crate::call::{Body, LONGEST_HEADER};
+use crate::call::{Body, LONGEST_HEADER, Room};
 
 /// How long the rest of a refused body is read and thrown away.
 const DISCARD_TIME: Duration = Duration::from_secs(5);
+
+const LONGEST_STALL: Duration = Duration::from_secs(30);
 
 pub struct Request {
     pub head: Parts,
@@ -63,17 +66,32 @@ impl Request {
         if length == Some(first.len() as u64) {
             return Ok(first);
         }
-        Body::streamed(length, stream::iter([Ok(first)]).chain(chunks.map_err(broken))).collect(limit, refusal).await
+        let rest = stream::try_unfold(chunks, move |mut chunks| async move {
+            let stalled = |_| {
+                ErrorCode::BadRequest.because(format!("The request's body stalled for {} s.", LONGEST_STALL.as_secs()))
+            };
+            Ok(timeout(LONGEST_STALL, chunks.try_next())
+                .await
+                .map_err(stalled)?
+                .map_err(broken)?
+                .map(|chunk| (chunk, chunks)))
+        });
+        let whole = Body::streamed(length, stream::iter([Ok(first)]).chain(rest)).collect(limit, refusal);
+        // Room is taken before reading if the length is known, and otherwise once it is.
+        Ok(match length {
+            Some(length) => Room::for_payload(length as usize).await?.holding(whole.await?),
+            None => {
+                let whole = whole.await?;
+                Room::for_payload(whole.len()).await?.holding(whole)
+            }
+        })
     }
 
     /// Many clients read no answer until they have sent all, and would see only a reset connection.
     pub fn discard_body(self) {
         let waits_for_leave = self.head.headers.contains_key(http::header::EXPECT);
         if let Some(mut body) = self.body.filter(|body| !body.is_end_stream() && !waits_for_leave) {
-            tokio::spawn(tokio::time::timeout(
-                DISCARD_TIME,
-                async move { while let Some(Ok(_)) = body.frame().await {} },
-            ));
+            tokio::spawn(timeout(DISCARD_TIME, async move { while let Some(Ok(_)) = body.frame().await {} }));
         }
     }
 }

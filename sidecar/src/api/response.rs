@@ -19,6 +19,8 @@ pub const JSON: &str = "application/json";
 /// Holds `agent_error` on an agent's own error, and otherwise the sidecar's code.
 pub const REACH_ERROR: HeaderName = HeaderName::from_static("reach-error");
 
+pub const REACH_REPLAYED: HeaderName = HeaderName::from_static("reach-replayed");
+
 pub type Response = http::Response<Body>;
 
 pub fn bytes(content_type: &'static str, body: impl Into<Bytes>) -> Response {
@@ -51,6 +53,9 @@ pub fn error(error: &Error) -> Response {
     set_header(&mut response, REACH_ERROR, error.code.as_str());
     if let Some(wait) = error.facts.retry_after {
         set_header(&mut response, header::RETRY_AFTER, &wait.0.as_secs_f64().ceil().max(1.0).to_string());
+    }
+    if error.facts.replayed.is_some() {
+        set_header(&mut response, REACH_REPLAYED, "true");
     }
     if error.status() == 401 {
         set_header(&mut response, header::WWW_AUTHENTICATE, "Bearer");

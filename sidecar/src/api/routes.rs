@@ -2,7 +2,7 @@
 
 use http::Method;
 use percent_encoding::percent_decode_str;
-use reach_schemas::{AgentId, ErrorCode, Result, strict::quoted};
+use reach_schemas::{AgentId, ErrorCode, Result, TaskId, strict::quoted};
 
 use super::{
     Api,
@@ -27,6 +27,10 @@ enum Resource {
     Agent(AgentId),
     Heartbeat(AgentId),
     Discover,
+    Tasks,
+    Task(TaskId),
+    CancelTask(TaskId),
+    RetryTask(TaskId),
     Status,
     Health,
     Ready,
@@ -52,6 +56,10 @@ impl Resource {
             ["v1", "agents", id] => Self::Agent(in_path(id)?),
             ["v1", "agents", id, "heartbeat"] => Self::Heartbeat(in_path(id)?),
             ["v1", "discover"] => Self::Discover,
+            ["v1", "tasks"] => Self::Tasks,
+            ["v1", "tasks", id] => Self::Task(task_id(id)?),
+            ["v1", "tasks", id, "cancel"] => Self::CancelTask(task_id(id)?),
+            ["v1", "tasks", id, "retry"] => Self::RetryTask(task_id(id)?),
             ["v1", "status"] => Self::Status,
             ["openapi.json"] => Self::OpenApi,
             _ => {
@@ -63,11 +71,20 @@ impl Resource {
 
     fn methods(&self) -> &'static str {
         match self {
-            Self::Route | Self::Call | Self::Register | Self::Heartbeat(_) => "POST",
+            Self::Route
+            | Self::Call
+            | Self::Register
+            | Self::Heartbeat(_)
+            | Self::CancelTask(_)
+            | Self::RetryTask(_) => "POST",
             Self::Agent(_) => "GET, HEAD, DELETE",
             _ => "GET, HEAD",
         }
     }
+}
+
+fn task_id(segment: &str) -> Result<TaskId> {
+    segment.parse().map_err(|cause| ErrorCode::NotFound.because(format!("{cause}.")))
 }
 
 fn in_path<T: std::str::FromStr<Err = String>>(segment: &str) -> Result<T> {
@@ -113,6 +130,10 @@ impl Api {
             Resource::Agent(id) => Box::pin(self.show_agent(&id, &caller)).await,
             Resource::Heartbeat(id) => Box::pin(self.heartbeat(&id, request, &caller)).await,
             Resource::Discover => Box::pin(self.discover(request, &caller)).await,
+            Resource::Tasks => Box::pin(self.list_tasks(request, &caller)).await,
+            Resource::Task(id) => Box::pin(self.show_task(id, request, &caller)).await,
+            Resource::CancelTask(id) => Box::pin(self.cancel_task(id, &caller)).await,
+            Resource::RetryTask(id) => Box::pin(self.retry_task(id, &caller)).await,
             Resource::Status => Ok(self.status(&caller)),
             Resource::Health => Ok(Self::health()),
             Resource::Ready => self.readiness(),

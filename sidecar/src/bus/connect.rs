@@ -14,7 +14,7 @@ use reach_schemas::MeshName;
 use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::Instant};
 
-use super::{Bus, Connection, Link};
+use super::{Bus, Clock, Connection, Link};
 use crate::{retry, secret::Secret};
 
 /// A NATS server or cluster, with credentials.
@@ -60,6 +60,12 @@ pub struct Broker {
     /// That certificate's private key
     #[arg(long = "nats-key", env = "REACH_NATS_KEY", value_name = "FILE", requires = "cert")]
     pub key: Option<PathBuf>,
+    /// Copies of everything stored [default: 3 on a cluster, else 1]
+    #[arg(long, env = "REACH_REPLICAS", value_name = "N", requires = "urls", value_parser = clap::value_parser!(u8).range(1..=5))]
+    pub replicas: Option<u8>,
+    /// The managed server's folder.
+    #[arg(skip)]
+    pub disk: Option<PathBuf>,
 }
 
 /// The user part of a URL: a user and password, or a token alone.
@@ -72,7 +78,8 @@ impl Broker {
 
     /// The same settings, usable from any working folder.
     pub fn with_absolute_paths(mut self) -> io::Result<Self> {
-        for file in [&mut self.creds, &mut self.ca, &mut self.cert, &mut self.key].into_iter().flatten() {
+        for file in [&mut self.creds, &mut self.ca, &mut self.cert, &mut self.key, &mut self.disk].into_iter().flatten()
+        {
             *file = path::absolute(&file)?;
         }
         if let Some(seed_file) = self.nkey.as_ref().and_then(|nkey| fs::canonicalize(nkey.expose()).ok()) {
@@ -175,7 +182,14 @@ impl Broker {
                 };
                 anyhow!("cannot connect to NATS at {}: {error}; {next_step}", addresses.join(", "))
             })?;
-        Ok(Bus(Arc::new(Connection { client, mesh, link })))
+        Ok(Bus(Arc::new(Connection {
+            client,
+            mesh,
+            link,
+            clock: Clock::unset(),
+            replicas: self.replicas.map(usize::from),
+            disk: self.disk.clone(),
+        })))
     }
 }
 

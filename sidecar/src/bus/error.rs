@@ -17,6 +17,10 @@ pub enum BusError {
     Missing,
     #[error("it is larger than the NATS server's max_payload of {0} bytes")]
     TooLarge(usize),
+    #[error("NATS has no storage left")]
+    Full,
+    #[error("JetStream is not ready: {0}")]
+    Unavailable(String),
     #[error("NATS refused: {0}")]
     Refused(String),
 }
@@ -37,7 +41,23 @@ impl From<jetstream::Error> for BusError {
         use jetstream::ErrorCode as Code;
         match error.error_code() {
             Code::STREAM_WRONG_LAST_SEQUENCE | Code::STREAM_WRONG_LAST_SEQUENCE_CONSTANT => Self::Conflict,
-            Code::NO_MESSAGE_FOUND | Code::STREAM_NOT_FOUND => Self::Missing,
+            Code::NO_MESSAGE_FOUND | Code::STREAM_NOT_FOUND | Code::CONSUMER_NOT_FOUND => Self::Missing,
+            Code::ACCOUNT_RESOURCES_EXCEEDED
+            | Code::INSUFFICIENT_RESOURCES
+            | Code::STORAGE_RESOURCES_EXCEEDED
+            | Code::STREAM_MAX_STREAM_BYTES_EXCEEDED => Self::Full,
+            // The server has one code for several causes here, and tells them apart only in words.
+            _ if ["maximum bytes", "no space left", "insufficient storage"]
+                .iter()
+                .any(|words| error.to_string().contains(words)) =>
+            {
+                Self::Full
+            }
+            Code::CLUSTER_NOT_AVAILABLE
+            | Code::CLUSTER_INCOMPLETE
+            | Code::CLUSTER_NOT_LEADER
+            | Code::CLUSTER_NO_PEERS
+            | Code::STREAM_OFFLINE => Self::Unavailable(error.to_string()),
             Code::JETSTREAM_NOT_ENABLED | Code::JETSTREAM_NOT_ENABLED_FOR_ACCOUNT => Self::NoJetStream,
             _ => Self::Refused(error.to_string()),
         }
@@ -47,6 +67,10 @@ impl From<jetstream::Error> for BusError {
 impl From<BusError> for Error {
     fn from(error: BusError) -> Self {
         match error {
+            BusError::Full => ErrorCode::StorageFull.because(
+                "The mesh's storage is full, so no new work is taken; nothing accepted is lost. \
+                 Wait for old results to expire, or free disk space and raise --max-storage.",
+            ),
             BusError::TooLarge(_) => ErrorCode::TooLarge.because(format!("This cannot be stored: {error}.")),
             _ => {
                 ErrorCode::BrokerUnavailable.because(format!("The broker is unavailable: {error}. Try again shortly."))

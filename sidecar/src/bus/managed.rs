@@ -80,13 +80,19 @@ impl Login {
         serde_json::from_slice(&fs::read(folder.join("login.json")).ok()?).ok()
     }
 
-    fn broker(&self) -> Broker {
+    fn broker(&self, folder: &Path) -> Broker {
         let urls = Some(format!("nats://127.0.0.1:{}", self.port).as_str().into());
-        Broker { urls, user: Some(Self::USER.into()), password: Some(self.password.clone()), ..Default::default() }
+        Broker {
+            urls,
+            user: Some(Self::USER.into()),
+            password: Some(self.password.clone()),
+            disk: Some(folder.into()),
+            ..Default::default()
+        }
     }
 }
 
-/// The server, when this process is the one that runs it.
+/// This process's part in the server: running it, or standing by to run it when its owner stops.
 pub struct ManagedServer {
     stop: CancellationToken,
     supervisor: JoinHandle<()>,
@@ -94,39 +100,51 @@ pub struct ManagedServer {
 
 impl ManagedServer {
     /// Starts the server of `folder`, or joins it if another process already runs it.
-    pub async fn start_or_join(folder: PathBuf, program: Option<&Path>) -> anyhow::Result<(Broker, Option<Self>)> {
+    pub async fn start_or_join(folder: PathBuf, program: Option<PathBuf>) -> anyhow::Result<(Broker, Self)> {
         files::create_private_folder(&folder)?;
-        let deadline = Instant::now() + START_TIMEOUT;
-        let owner_lock = loop {
-            if let Some(lock) = files::try_lock(&folder.join("owner.lock"))? {
-                break lock;
+        let (deadline, stop, lock) =
+            (Instant::now() + START_TIMEOUT, CancellationToken::new(), folder.join("owner.lock"));
+        loop {
+            if let Some(owner_lock) = files::try_lock(&lock)? {
+                let (launcher, login) = Launcher::prepare(folder.clone(), program, owner_lock).await?;
+                let server = launcher.launch().await?;
+                return Ok((
+                    login.broker(&folder),
+                    Self { supervisor: tokio::spawn(launcher.supervise(server, stop.clone())), stop },
+                ));
             }
             if let Some(login) = Login::read(&folder)
                 && greets(login.port).await
             {
-                return Ok((login.broker(), None));
+                let broker = login.broker(&folder);
+                return Ok((
+                    broker,
+                    Self { supervisor: tokio::spawn(stand_by(folder, program, lock, stop.clone())), stop },
+                ));
             }
             pause_until(deadline).await.context("another `reach up` owns this data folder, but its NATS is silent")?;
-        };
-        let program = Program::find(program).await?;
-        // The server inherits this lock, so that a server whose owner was killed is gone before the next starts.
-        let store_lock = loop {
-            match files::try_lock(&folder.join("store.lock"))? {
-                Some(lock) => break lock,
-                None => pause_until(deadline).await.context("an earlier nats-server still uses this data folder")?,
-            }
-        };
-        let login = configure(&folder, &program)?;
-        let launcher = Launcher { folder, program, port: login.port, store_lock, _owner_lock: owner_lock };
-        let server = launcher.launch().await?;
-        let stop = CancellationToken::new();
-        let supervisor = tokio::spawn(launcher.supervise(server, stop.clone()));
-        Ok((login.broker(), Some(Self { stop, supervisor })))
+        }
     }
 
     pub async fn stop(self) {
         self.stop.cancel();
         let _ = self.supervisor.await;
+    }
+}
+
+async fn stand_by(folder: PathBuf, program: Option<PathBuf>, lock: PathBuf, stop: CancellationToken) {
+    let taking_over = async {
+        let owner_lock =
+            tokio::task::spawn_blocking(move || fs::File::open(lock).and_then(|file| file.lock().map(|()| file)))
+                .await??;
+        tracing::info!("the `reach up` that ran nats-server has stopped; taking the server over");
+        let (launcher, _) = Launcher::prepare(folder, program, owner_lock).await?;
+        anyhow::Ok((launcher.relaunch().await, launcher))
+    };
+    match stop.run_until_cancelled(taking_over).await {
+        Some(Ok((server, launcher))) => launcher.supervise(server, stop).await,
+        Some(Err(error)) => tracing::error!("cannot take nats-server over: {error:#}"),
+        None => {}
     }
 }
 
@@ -160,6 +178,19 @@ struct Launcher {
 }
 
 impl Launcher {
+    async fn prepare(folder: PathBuf, program: Option<PathBuf>, owner_lock: fs::File) -> anyhow::Result<(Self, Login)> {
+        let (program, deadline) = (Program::find(program.as_deref()).await?, Instant::now() + START_TIMEOUT);
+        // The server inherits this lock, so that a server whose owner was killed is gone before the next starts.
+        let store_lock = loop {
+            match files::try_lock(&folder.join("store.lock"))? {
+                Some(lock) => break lock,
+                None => pause_until(deadline).await.context("an earlier nats-server still uses this data folder")?,
+            }
+        };
+        let login = configure(&folder, &program)?;
+        Ok((Self { folder, program, port: login.port, store_lock, _owner_lock: owner_lock }, login))
+    }
+
     async fn launch(&self) -> anyhow::Result<Child> {
         let mut command = Command::new(std::path::absolute(&self.program.path)?);
         command.args(["--config", "server.conf"]).current_dir(&self.folder);

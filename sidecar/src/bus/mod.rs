@@ -1,21 +1,33 @@
 //! The only code that speaks to NATS: the connection, stores, mirrors and lines between sidecars.
 
+mod clock;
 mod connect;
 mod error;
+mod feed;
 pub mod managed;
 mod mirror;
+mod notices;
+mod provision;
+mod queue;
 mod store;
 mod switchboard;
 
-use std::{sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use async_nats::{Client, HeaderMap, Message, Subscriber, connection::State};
 use bytes::Bytes;
+use clock::Clock;
+pub use clock::ServerTime;
 pub use connect::Broker;
 pub use error::BusError;
+pub use feed::{Entry, Feed};
 pub use mirror::{Change, Mirror, Replica};
+pub use notices::Notices;
+pub use provision::{Capacity, Kind, StoreSpec};
+pub use queue::{Puller, Ticket};
 use reach_schemas::MeshName;
-pub use store::{Entry, Store, StoreSpec, key_token, name_in_key};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+pub use store::{Store, key_token, name_in_key};
 pub use switchboard::{Incoming, Line, SidecarId, Switchboard};
 use tokio::{
     sync::watch,
@@ -33,6 +45,9 @@ struct Connection {
     client: Client,
     mesh: MeshName,
     link: watch::Receiver<Link>,
+    clock: Clock,
+    replicas: Option<usize>,
+    disk: Option<PathBuf>,
 }
 
 /// The state of the connection, and when it last changed.
@@ -50,6 +65,15 @@ impl Bus {
 
     pub fn link(&self) -> Link {
         *self.0.link.borrow()
+    }
+
+    pub fn now(&self) -> ServerTime {
+        self.0.clock.now()
+    }
+
+    /// The folder of the server's store, when it is on this machine.
+    pub fn disk(&self) -> Option<&std::path::Path> {
+        self.0.disk.as_deref()
     }
 
     pub fn is_connected(&self) -> bool {
@@ -77,7 +101,7 @@ impl Bus {
         let _ = self.request(self.subject("flush"), None, Bytes::new()).await;
     }
 
-    fn max_payload(&self) -> usize {
+    pub fn max_payload(&self) -> usize {
         self.0.client.max_payload()
     }
 
@@ -87,6 +111,11 @@ impl Bus {
 
     fn subject(&self, rest: impl std::fmt::Display) -> String {
         format!("reach.{}.{rest}", self.0.mesh)
+    }
+
+    async fn api<T: DeserializeOwned>(&self, call: String, body: &impl Serialize) -> Result<T, BusError> {
+        let body = Some(crate::stored::to_json(body)).filter(|json| json != b"null").unwrap_or_default();
+        decode_answer(&self.request(format!("$JS.API.{call}"), None, body.into()).await?.payload)
     }
 
     /// A request that is never queued while disconnected, and that ends when the connection does.
@@ -105,5 +134,18 @@ impl Bus {
             },
             _ = link.changed() => Err(BusError::Disconnected),
         }
+    }
+}
+
+fn decode_answer<T: DeserializeOwned>(answer: &[u8]) -> Result<T, BusError> {
+    #[derive(Deserialize)]
+    struct Verdict {
+        error: Option<async_nats::jetstream::Error>,
+    }
+
+    let unreadable = |error| BusError::Refused(format!("its answer cannot be read: {error}"));
+    match serde_json::from_slice::<Verdict>(answer).map_err(unreadable)?.error {
+        Some(error) => Err(error.into()),
+        None => serde_json::from_slice(answer).map_err(unreadable),
     }
 }

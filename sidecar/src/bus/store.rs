@@ -1,54 +1,43 @@
-//! A JetStream key-value bucket.
+//! Reading and writing a JetStream stream: a key-value bucket, a log or a work queue.
 //!
 //! It is driven through the JetStream API directly: the client's own bucket creation fails on 2.9 servers.
+//! Reads go to the stream's leader, so they see every acknowledged write.
 
-use std::{sync::Arc, time::Duration};
-
-use async_nats::{
-    HeaderMap, header,
-    jetstream::{self, stream},
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
+
+use async_nats::{HeaderMap, header, jetstream::stream};
+use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use tokio::time::Instant;
+use serde::{Deserialize, de::IgnoredAny};
+use serde_json::{Value, json};
 
-use super::{Bus, BusError};
-
-pub struct StoreSpec {
-    pub name: &'static str,
-    /// Entries vanish, in silence, this long after their last write.
-    pub retention: Option<Duration>,
-}
+use super::{Bus, BusError, ServerTime, StoreSpec, decode_answer};
 
 #[derive(Clone)]
-pub struct Store {
-    pub(super) bus: Bus,
-    pub(super) config: Arc<stream::Config>,
-    pub(super) prefix: Arc<str>,
+pub struct Store(pub(super) Arc<Inner>);
+
+pub(super) struct Inner {
+    pub bus: Bus,
+    pub spec: StoreSpec,
+    pub stream: String,
+    pub prefix: String,
+    /// One more than the number of reconnects when the stream was last known to exist.
+    known_at: AtomicU64,
+    opening: tokio::sync::Mutex<()>,
 }
 
-/// One write to a key.
-pub struct Entry<'a> {
-    pub key: &'a str,
-    /// Empty when the key was deleted.
-    pub value: &'a [u8],
+/// One message of a store.
+pub struct Stored {
+    pub key: String,
+    pub value: Bytes,
     pub revision: u64,
-    /// When it was written, on this process's monotonic clock.
-    pub written: Written,
-}
-
-/// An instant that may lie before this machine's clock began.
-#[derive(Clone, Copy)]
-pub struct Written {
-    pub(super) seen: Instant,
-    pub(super) age: Duration,
-}
-
-impl Written {
-    /// The moment `lifetime` after the write, or when it was seen if that moment had passed.
-    pub fn after(self, lifetime: Duration) -> Instant {
-        self.seen + lifetime.saturating_sub(self.age)
-    }
+    pub time: ServerTime,
 }
 
 /// A name as one token of a key or subject. `=` is valid there, and never in a name.
@@ -61,59 +50,33 @@ pub fn name_in_key(token: &str) -> String {
     token.replace('=', ".")
 }
 
-#[derive(Deserialize)]
-pub(super) struct State {
-    pub messages: u64,
-    pub last_seq: u64,
-}
-
-impl Bus {
-    pub(super) async fn api<T: DeserializeOwned>(&self, call: String, body: &impl Serialize) -> Result<T, BusError> {
-        let body = serde_json::to_vec(body).map_err(|error| BusError::Refused(error.to_string()))?;
-        decode_answer(&self.request(format!("$JS.API.{call}"), None, body.into()).await?.payload)
-    }
-}
-
-fn decode_answer<T: DeserializeOwned>(answer: &[u8]) -> Result<T, BusError> {
-    #[derive(Deserialize)]
-    struct Verdict {
-        error: Option<jetstream::Error>,
-    }
-
-    let unreadable = |error| BusError::Refused(format!("its answer cannot be read: {error}"));
-    match serde_json::from_slice::<Verdict>(answer).map_err(unreadable)?.error {
-        Some(error) => Err(error.into()),
-        None => serde_json::from_slice(answer).map_err(unreadable),
+fn unless_missing<T>(found: Result<T, BusError>) -> Result<Option<T>, BusError> {
+    match found {
+        Err(BusError::Missing) => Ok(None),
+        found => found.map(Some),
     }
 }
 
 impl Store {
+    /// The stream is created by the first write. Until then it reads as empty.
     pub fn new(bus: &Bus, spec: StoreSpec) -> Self {
-        let bucket = format!("reach-{}-{}", bus.mesh(), spec.name);
-        let config = stream::Config {
-            name: format!("KV_{bucket}"),
-            subjects: vec![format!("$KV.{bucket}.>")],
-            max_messages_per_subject: 1,
-            max_age: spec.retention.unwrap_or_default(),
-            discard: stream::DiscardPolicy::New,
-            ..Default::default()
-        };
-        Self { bus: bus.clone(), config: Arc::new(config), prefix: format!("$KV.{bucket}.").into() }
+        let (stream, prefix) = spec.names(bus.mesh());
+        Self(Arc::new(Inner {
+            bus: bus.clone(),
+            spec,
+            stream,
+            prefix,
+            known_at: 0.into(),
+            opening: Default::default(),
+        }))
     }
 
-    /// The bucket's state. It is created if the server does not have it.
-    pub(super) async fn open(&self) -> Result<State, BusError> {
-        #[derive(Deserialize)]
-        struct Info {
-            state: State,
-        }
+    pub fn bus(&self) -> &Bus {
+        &self.0.bus
+    }
 
-        let name = &self.config.name;
-        let info = match self.bus.api(format!("STREAM.INFO.{name}"), &()).await {
-            Err(BusError::Missing) => self.bus.api(format!("STREAM.CREATE.{name}"), &*self.config).await,
-            found => found,
-        };
-        info.map(|Info { state }| state)
+    pub(super) fn subject(&self, key: &str) -> String {
+        [&self.0.prefix, key].concat()
     }
 
     /// Writes a value, and returns its revision.
@@ -121,13 +84,14 @@ impl Store {
         self.write(key, None, value).await
     }
 
-    /// Writes only if the key is still at `revision`; 0 stands for a key never written.
+    /// Writes only if the key is still at `revision`; 0 stands for a key that does not exist.
     pub async fn replace(&self, key: &str, revision: u64, value: Bytes) -> Result<u64, BusError> {
         let mut headers = HeaderMap::new();
         headers.insert(header::NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, header::HeaderValue::from(revision));
         self.write(key, Some(headers), value).await
     }
 
+    /// Leaves an empty value, which mirrors see.
     pub async fn delete(&self, key: &str) -> Result<u64, BusError> {
         let mut headers = HeaderMap::new();
         headers.insert("KV-Operation", "DEL");
@@ -136,11 +100,149 @@ impl Store {
 
     async fn write(&self, key: &str, headers: Option<HeaderMap>, value: Bytes) -> Result<u64, BusError> {
         #[derive(Deserialize)]
-        struct Stored {
+        struct Acknowledged {
             seq: u64,
         }
 
-        let answer = self.bus.request([&self.prefix, key].concat(), headers, value).await?;
-        decode_answer(&answer.payload).map(|Stored { seq }| seq)
+        let connection = self.bus().link().reconnects + 1;
+        if self.0.known_at.load(Relaxed) != connection {
+            Box::pin(self.make_sure_it_exists(connection)).await?;
+        }
+        let answer = self.bus().request(self.subject(key), headers, value).await;
+        let answer = answer.inspect_err(|_| self.0.known_at.store(0, Relaxed))?;
+        decode_answer(&answer.payload).map(|Acknowledged { seq }| seq)
     }
+
+    async fn make_sure_it_exists(&self, connection: u64) -> Result<(), BusError> {
+        let _one_at_a_time =
+            tokio::time::timeout(super::ANSWER_TIMEOUT, self.0.opening.lock()).await.map_err(|_| BusError::NoAnswer)?;
+        if self.0.known_at.load(Relaxed) != connection {
+            self.open().await?;
+            self.0.known_at.store(connection, Relaxed);
+        }
+        Ok(())
+    }
+
+    /// The latest message of a key.
+    pub async fn get(&self, key: &str) -> Result<Option<Stored>, BusError> {
+        self.read(json!({"last_by_subj": self.subject(key)})).await
+    }
+
+    /// The first message from revision `from` on whose key matches `filter`, in which `*` and `>` are wildcards.
+    pub async fn next(&self, from: u64, filter: &str) -> Result<Option<Stored>, BusError> {
+        self.read(json!({"seq": from.max(1), "next_by_subj": self.subject(filter)})).await
+    }
+
+    /// The last match below revision `before`. The server searches only forward, so this takes a few requests.
+    pub async fn previous(&self, before: u64, filter: &str) -> Result<Option<Stored>, BusError> {
+        // No match lies in `empty_from..before`.
+        let (mut best, mut empty_from, mut stride) = (None::<Stored>, before, 1);
+        loop {
+            let floor = best.as_ref().map_or(1, |best| best.revision + 1);
+            if empty_from <= floor {
+                return Ok(best);
+            }
+            let from =
+                if best.is_some() { floor.midpoint(empty_from) } else { empty_from.saturating_sub(stride).max(1) };
+            match self.next(from, filter).await?.filter(|found| found.revision < before) {
+                Some(found) => best = Some(found),
+                None => (empty_from, stride) = (from, stride * 4),
+            }
+        }
+    }
+
+    /// The revision below which every message is older than `time`.
+    pub async fn first_revision_since(&self, time: ServerTime) -> Result<u64, BusError> {
+        let state = self.state().await?;
+        let (mut low, mut high) = (state.first_seq.max(1), state.last_seq + 1);
+        while low < high {
+            let middle = low.midpoint(high);
+            match self.next(middle, ">").await? {
+                Some(found) if found.time < time => low = found.revision + 1,
+                _ => high = middle,
+            }
+        }
+        Ok(low)
+    }
+
+    async fn read(&self, query: Value) -> Result<Option<Stored>, BusError> {
+        #[derive(Deserialize)]
+        struct Found {
+            message: stream::RawMessage,
+        }
+
+        let Some(Found { message }) = unless_missing(self.api("STREAM.MSG.GET", &query).await)? else {
+            return Ok(None);
+        };
+        Ok(Some(Stored {
+            key: message.subject[self.0.prefix.len()..].into(),
+            value: BASE64_STANDARD
+                .decode(&message.payload)
+                .map_err(|error| BusError::Refused(error.to_string()))?
+                .into(),
+            revision: message.sequence,
+            time: ServerTime::from_nanos(message.time.unix_timestamp_nanos()),
+        }))
+    }
+
+    /// Removes one message. That it is already gone is no error.
+    pub async fn remove(&self, revision: u64) -> Result<(), BusError> {
+        match self.api::<IgnoredAny>("STREAM.MSG.DELETE", &json!({"seq": revision, "no_erase": true})).await {
+            Ok(_) | Err(BusError::Missing | BusError::Refused(_)) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub async fn purge_below(&self, revision: u64) -> Result<(), BusError> {
+        // To the server, a purge below 1 is a purge of everything.
+        if revision <= 1 {
+            return Ok(());
+        }
+        unless_missing(self.api::<IgnoredAny>("STREAM.PURGE", &json!({"seq": revision})).await).map(drop)
+    }
+
+    pub async fn purge_key(&self, key: &str) -> Result<(), BusError> {
+        unless_missing(self.api::<IgnoredAny>("STREAM.PURGE", &json!({"filter": self.subject(key)})).await).map(drop)
+    }
+
+    pub async fn state(&self) -> Result<State, BusError> {
+        Ok(unless_missing(self.api::<Info>("STREAM.INFO", &()).await)?.map(|info| info.state).unwrap_or_default())
+    }
+
+    /// How many messages each key has.
+    pub async fn counts(&self) -> Result<Vec<(String, u64)>, BusError> {
+        let info =
+            unless_missing(self.api::<Info>("STREAM.INFO", &json!({"subjects_filter": self.subject(">")})).await)?;
+        let counts = info.and_then(|info| info.state.subjects).into_iter().flatten();
+        Ok(counts.map(|(subject, count)| (subject[self.0.prefix.len()..].into(), count)).collect())
+    }
+
+    pub(super) async fn api<T: serde::de::DeserializeOwned>(
+        &self,
+        call: &str,
+        body: &impl serde::Serialize,
+    ) -> Result<T, BusError> {
+        self.bus().api(format!("{call}.{}", self.0.stream), body).await
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Info {
+    pub(super) config: stream::Config,
+    pub state: State,
+}
+
+impl Info {
+    pub fn capacity(&self) -> Option<u64> {
+        u64::try_from(self.config.max_bytes).ok()
+    }
+}
+
+#[derive(Default, Deserialize)]
+pub struct State {
+    pub messages: u64,
+    pub bytes: u64,
+    pub first_seq: u64,
+    pub last_seq: u64,
+    subjects: Option<HashMap<String, u64>>,
 }

@@ -6,8 +6,15 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt, stream::BoxStream};
+use futures_util::{
+    Stream, StreamExt,
+    stream::{self, BoxStream},
+};
 use reach_schemas::{Error, ErrorCode, Result};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, timeout_at},
+};
 
 pub enum Body {
     Whole(Bytes),
@@ -43,6 +50,34 @@ impl Body {
             Self::Streamed(chunks) => chunks.reports.push(Box::new(report)),
         }
         self
+    }
+
+    /// Ends the body in `late()` at `deadline`, and lets go of its source then even if nobody is reading.
+    pub fn until(self, deadline: Instant, late: impl Fn() -> Error + Send + 'static) -> Self {
+        let Self::Streamed(mut chunks) = self else { return self };
+        let (length, (sender, receiver)) = (chunks.remaining, mpsc::channel(2));
+        tokio::spawn(async move {
+            let pumping = async {
+                loop {
+                    let next = tokio::select! {
+                        next = chunks.next() => next,
+                        () = sender.closed() => return,
+                    };
+                    let goes_on = matches!(next, Some(Ok(_)));
+                    if sender.send(next).await.is_err() || !goes_on {
+                        return;
+                    }
+                }
+            };
+            if timeout_at(deadline, pumping).await.is_err() {
+                chunks.end(Some(ErrorCode::DeadlineExceeded));
+            }
+        });
+        let pumped = stream::try_unfold((receiver, late), |(mut receiver, late)| async move {
+            let next = receiver.recv().await.ok_or_else(&late)?.transpose()?;
+            Ok(next.map(|chunk| (chunk, (receiver, late))))
+        });
+        Self::streamed(length, pumped)
     }
 
     /// The whole body, or `too_large` as soon as it is known to exceed `limit`.

@@ -38,11 +38,9 @@ impl Context {
         self.max_hops = max_hops.unwrap_or(self.max_hops).min(ceiling);
         self.hops = self.hops.max(hops.unwrap_or(0)).max(visited.len().saturating_sub(1) as u32);
         // A longer list has used up every hop already.
-        for agent in visited.into_iter().take(HIGHEST_MAX_HOPS as usize + 1) {
-            if !self.chain.contains(&agent) {
-                self.chain.push(agent);
-            }
-        }
+        let known = self.chain.clone();
+        self.chain
+            .extend(visited.into_iter().take(HIGHEST_MAX_HOPS as usize + 1).filter(|agent| !known.contains(agent)));
         Ok(())
     }
 

@@ -1,17 +1,21 @@
 //! A call and its answer, as every layer sees them.
 
 mod body;
+mod buffer;
 mod context;
 mod payload;
 mod reply;
+mod schema;
 
 use std::time::Duration;
 
 pub use body::Body;
+pub use buffer::Room;
 pub use context::{Context, TraceParent};
 pub use payload::Payload;
 use reach_schemas::{AgentId, CapabilityName, ErrorCode, RequestId};
 pub use reply::{agent_error, as_reply};
+pub use schema::InputSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::access::Sender;

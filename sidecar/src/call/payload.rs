@@ -11,13 +11,14 @@ use serde_json::value::RawValue;
 
 use crate::work::sized_work;
 
+#[derive(Clone)]
 pub struct Payload {
     pub bytes: Bytes,
     tasks: OnceLock<Tasks>,
 }
 
 /// What a payload's top-level `task` says.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Tasks {
     /// Every value given, since JSON parsers disagree on which of a repeated key counts.
     pub named: Vec<String>,

@@ -1,19 +1,17 @@
 //! `reach call`
 
-use std::{
-    io::{self, IsTerminal},
-    path::Path,
-    process::ExitCode,
-};
+use std::{io, num::NonZeroU32, path::Path, process::ExitCode, time::Duration};
 
 use anyhow::{Context, bail};
+use clap::builder::FalseyValueParser;
 use reach_client::Client;
-use reach_schemas::{AgentId, CallRequest, CapabilityName, ErrorCode, Seconds, strict};
+use reach_schemas::{AgentId, CallRequest, CapabilityName, ErrorCode, RequestId, Seconds, strict};
 use serde_json::value::{RawValue, to_raw_value};
 
 use super::{
     options::{ClientOptions, Place},
     output,
+    serving::StopSignals,
 };
 use crate::host::files;
 
@@ -41,6 +39,27 @@ pub struct Call {
     /// Give up after this long [default: wait as long as the run takes]
     #[arg(long, env = "REACH_TIMEOUT", value_name = "DURATION")]
     timeout: Option<Seconds>,
+    /// Store the call and print its task's id, without waiting
+    #[arg(long = "async", env = "REACH_ASYNC", value_parser = FalseyValueParser::new())]
+    is_async: bool,
+    /// The call's key: a repeat gets the same result, not a second run [default: a new one]
+    #[arg(long, env = "REACH_CALL_REQUEST_ID", value_name = "KEY")]
+    request_id: Option<RequestId>,
+    /// Make a plain call, which is delivered at most once and stores nothing
+    #[arg(long, env = "REACH_NO_REQUEST_ID", value_parser = FalseyValueParser::new())]
+    no_request_id: bool,
+    /// How long one run may take [default: the agent's run_timeout, else 1h]
+    #[arg(long, env = "REACH_RUN_TIMEOUT", value_name = "DURATION")]
+    run_timeout: Option<Seconds>,
+    /// How long to wait for an agent that is away [default: 24h]
+    #[arg(long, env = "REACH_EXPIRES_IN", value_name = "DURATION")]
+    expires_in: Option<Seconds>,
+    /// How many runs it gets when they are cut short [default: 5]
+    #[arg(long, env = "REACH_MAX_ATTEMPTS", value_name = "N")]
+    max_attempts: Option<NonZeroU32>,
+    /// Deliver the finished task to the sender's own endpoint
+    #[arg(long, env = "REACH_CALLBACK", value_parser = FalseyValueParser::new())]
+    callback: bool,
     /// The Reach-Context of the call being served, which makes this one a part of it
     #[arg(long, env = "REACH_CONTEXT", value_name = "CONTEXT")]
     context: Option<String>,
@@ -61,6 +80,11 @@ impl Call {
             target: self.target,
             capability: self.capability,
             sender: self.sender,
+            request_id: self.request_id.or_else(|| (!self.no_request_id).then(|| rand::random::<u128>().into())),
+            run_timeout: self.run_timeout,
+            expires_in: self.expires_in,
+            max_attempts: self.max_attempts,
+            callback: self.callback.then_some(true),
             timeout: Some(self.timeout.unwrap_or(NO_TIMEOUT)),
             payload: payload.map(|written| read_payload(written)).transpose()?,
             ..Default::default()
@@ -68,15 +92,30 @@ impl Call {
         if let Some(name) = name {
             address(&mut request, name, &client).await?;
         }
-        let reply = output::or_json_error(client.route(&request).await, self.client.json)?;
-        match serde_json::from_str::<String>(reply.reply.get()) {
-            _ if self.client.json => output::json(&reply),
-            Ok(text) if io::stdout().is_terminal() => output::line(output::plain(text.trim_end())),
-            Ok(text) => output::line(text.strip_suffix('\n').unwrap_or(&text)),
-            Err(_) => output::line(reply.reply),
-        }?;
-        Ok(ExitCode::SUCCESS)
+        if self.is_async {
+            let task = output::or_json_error(client.submit(request).await, self.client.json)?;
+            return if self.client.json { output::json(&task) } else { output::line(task.task_id) }
+                .map(|()| ExitCode::SUCCESS);
+        }
+        let mut signals = StopSignals::listen()?;
+        let reply = tokio::select! {
+            reply = client.route(&request) => output::or_json_error(reply, self.client.json)?,
+            () = signals.next() => return cancel(&client, request).await,
+        };
+        if self.client.json { output::json(&reply) } else { output::reply(&reply.reply) }.map(|()| ExitCode::SUCCESS)
     }
+}
+
+/// A plain call ends with its connection. A recorded one would go on, so it is cancelled by its id.
+async fn cancel(client: &Client, request: CallRequest) -> anyhow::Result<ExitCode> {
+    if request.request_id.is_some() {
+        // A repeat names the task for any caller, with or without a token.
+        let cancelling = async { client.cancel_task(client.submit(request).await?.task_id).await };
+        let task =
+            tokio::time::timeout(Duration::from_secs(5), cancelling).await.context("cannot cancel the call")??;
+        eprintln!("Task {} is {}.", task.task_id, task.status.as_str());
+    }
+    Ok(ExitCode::from(130))
 }
 
 /// A bare name fills whichever of target and capability is open. If both are, an agent of that id wins.

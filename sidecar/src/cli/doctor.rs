@@ -106,7 +106,7 @@ fn check_data_dir(place: &Place) -> anyhow::Result<String> {
     tempfile::tempfile_in(path).with_context(|| format!("{name} is not writable"))?;
     for folder in fs::read_dir(path)?
         .flatten()
-        .filter(|entry| ["nats", "sidecars", "tokens"].iter().any(|own| entry.file_name() == *own))
+        .filter(|entry| ["homes", "nats", "sidecars", "tokens"].iter().any(|own| entry.file_name() == *own))
     {
         let is_private = folder.metadata()?.permissions().mode() & 0o077 == 0;
         ensure!(
@@ -120,7 +120,7 @@ fn check_data_dir(place: &Place) -> anyhow::Result<String> {
 
 async fn check_broker(broker: &Broker, place: &Place) -> anyhow::Result<String> {
     let bus = broker.connect(place.mesh.clone()).await?;
-    Tokens::open(&bus).await?;
+    Tokens::open(&bus, None).await?;
     Ok(format!("connected to version {}, with JetStream", bus.server_version()))
 }
 

@@ -9,6 +9,7 @@ mod options;
 mod output;
 mod run;
 mod serving;
+mod task;
 mod token;
 mod up;
 
@@ -44,6 +45,8 @@ enum Command {
     Discover(discover::Discover),
     /// Call an agent and print its reply
     Call(call::Call),
+    /// List, show, wait for, cancel or retry tasks
+    Task(task::Task),
     /// Check this machine's set-up, and say what to mend
     Doctor(doctor::Doctor),
 }
@@ -58,6 +61,7 @@ pub fn main() -> ExitCode {
             Command::Agents(command) => command.run(&place).await,
             Command::Discover(command) => command.run(&place).await,
             Command::Call(command) => command.run(&place).await,
+            Command::Task(command) => command.run(&place).await,
             Command::Doctor(command) => command.run(&place).await,
         }
     };

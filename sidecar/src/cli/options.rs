@@ -1,11 +1,12 @@
 //! Flags that several commands share, and what they resolve to.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
 use anyhow::Context;
 use clap::builder::FalseyValueParser;
 use reach_client::Client;
 use reach_schemas::MeshName;
+use tokio::time::{Instant, sleep};
 use url::{Host, Url};
 
 use crate::{
@@ -35,6 +36,15 @@ impl Place {
 
     fn running(&self) -> Vec<Announcement> {
         self.data_dir().map(|folder| folder.running()).unwrap_or_default()
+    }
+
+    /// As [`Self::broker`], giving a `reach up` that was started a moment ago the time to come up.
+    pub async fn broker_soon(&self, given: &Broker) -> anyhow::Result<Broker> {
+        let deadline = Instant::now() + Duration::from_secs(2);
+        while self.broker(given).is_err() && Instant::now() < deadline {
+            sleep(Duration::from_millis(20)).await;
+        }
+        self.broker(given)
     }
 
     /// The broker on the command line, else that of a sidecar which runs on this machine.

@@ -1,14 +1,14 @@
 //! Printing: tables for people, JSON for programs.
 
 use std::{
-    io::{self, Write},
+    io::{self, IsTerminal, Write},
     process::ExitCode,
-    time::Duration,
 };
 
 use comfy_table::{Table, presets};
-use reach_schemas::Stats;
+use reach_schemas::{Stats, Timestamp};
 use serde::Serialize;
+use serde_json::value::RawValue;
 
 pub fn bytes(bytes: &[u8]) -> anyhow::Result<()> {
     let mut stdout = io::stdout().lock();
@@ -48,9 +48,18 @@ pub fn table<const N: usize>(
     line(table.trim_fmt())
 }
 
-/// In its one largest unit.
-pub fn roughly(duration: Duration) -> String {
-    match duration.as_secs() {
+/// An agent's reply: text as text, and any other JSON as it is.
+pub fn reply(json: &RawValue) -> anyhow::Result<()> {
+    match serde_json::from_str::<String>(json.get()) {
+        Ok(text) if io::stdout().is_terminal() => line(plain(text.trim_end())),
+        Ok(text) => line(text.strip_suffix('\n').unwrap_or(&text)),
+        Err(_) => line(json),
+    }
+}
+
+/// The time since then, in its one largest unit.
+pub fn age(then: Timestamp) -> String {
+    match then.0.elapsed().unwrap_or_default().as_secs() {
         seconds @ ..120 => format!("{seconds}s"),
         seconds @ ..7200 => format!("{}m", seconds / 60),
         seconds @ ..172_800 => format!("{}h", seconds / 3600),

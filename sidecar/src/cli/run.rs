@@ -48,7 +48,7 @@ impl Run {
         let mut manifest = manifest_file::load(&self.manifest)?;
         let prepared = self.sidecar.prepare("127.0.0.1:0")?;
         let endpoint = settle_endpoint(&mut manifest).with_context(|| self.manifest.display().to_string())?;
-        let broker = place.broker(&self.sidecar.broker)?;
+        let broker = place.broker_soon(&self.sidecar.broker).await?;
         let mut signals = StopSignals::listen()?;
         let sidecar = self.sidecar.start(prepared, broker.clone(), place, false).await?;
         let token_dir = self.sidecar.token_dir.clone().unwrap_or(place.data_dir()?.token_folder(&place.mesh));

@@ -44,6 +44,12 @@ pub struct SidecarOptions {
     /// The largest payload, and the largest reply that is not streamed
     #[arg(long, env = "REACH_MAX_BODY", value_name = "SIZE", default_value = "64MiB")]
     max_body: ByteSize,
+    /// How long settled tasks, and so the memory of request ids, are kept. Use one value in a mesh
+    #[arg(long, env = "REACH_RETENTION", value_name = "DURATION", default_value = "24h")]
+    retention: Seconds,
+    /// Room for the mesh's tasks: half for records, half for large bodies [default: 8GiB, or less on a small disk]
+    #[arg(long, env = "REACH_MAX_STORAGE", value_name = "SIZE")]
+    max_storage: Option<ByteSize>,
     /// How long calls in flight may take to finish after SIGTERM. A second signal stops at once
     #[arg(long, env = "REACH_SHUTDOWN_TIMEOUT", value_name = "DURATION", default_value = "30s")]
     shutdown_timeout: Seconds,
@@ -89,6 +95,8 @@ impl SidecarOptions {
             policy: EndpointPolicy(self.allow_endpoint.clone()),
             require_token: self.require_token,
             busy_poll: self.busy_poll.0,
+            retention: self.retention.0,
+            max_storage: self.max_storage.map(|size| size.as_u64().max(1 << 20)),
             max_body: self.max_body.as_u64().min(u32::MAX.into()) as usize,
         };
         let data_dir = place.data_dir()?;

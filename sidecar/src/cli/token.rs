@@ -2,7 +2,7 @@
 
 use std::{
     process::ExitCode,
-    time::{Duration, SystemTime, UNIX_EPOCH},
+    time::{Duration, UNIX_EPOCH},
 };
 
 use anyhow::{Context, ensure};
@@ -40,8 +40,13 @@ pub struct Token {
 
 impl Token {
     pub async fn run(self, place: &Place) -> anyhow::Result<ExitCode> {
-        let bus = place.broker(&self.broker)?.connect(place.mesh.clone()).await?;
-        let tokens = Tokens::open(&bus).await.context("cannot open the mesh")?;
+        let is_reserved = self.id.as_ref().is_some_and(|id| ["operator", "anonymous"].contains(&id.as_str()));
+        ensure!(
+            !is_reserved,
+            "that name is what callers without an id are shown as. For an operator's token, use --operator"
+        );
+        let bus = place.broker_soon(&self.broker).await?.connect(place.mesh.clone()).await?;
+        let tokens = Tokens::open(&bus, None).await.context("cannot open the mesh")?;
         if self.list {
             list(&tokens, self.json)?;
         } else if let Some(which) = self.revoke {
@@ -63,8 +68,11 @@ fn list(tokens: &Tokens, as_json: bool) -> anyhow::Result<()> {
         return output::json(&json!({"tokens": Vec::from_iter(entries)}));
     }
     let rows = all.into_iter().map(|(id, grant)| {
-        let age = SystemTime::now().duration_since(UNIX_EPOCH + Duration::from_secs(grant.created)).unwrap_or_default();
-        [id, grant.holder.sender(None).name().into(), output::roughly(age)]
+        [
+            id,
+            grant.holder.sender(None).name().into(),
+            output::age((UNIX_EPOCH + Duration::from_secs(grant.created)).into()),
+        ]
     });
     output::table(["TOKEN ID", "HOLDER", "AGE"], rows, "No tokens. `reach token ID` makes one.")
 }

@@ -23,7 +23,9 @@ impl Up {
         let (broker, server) = match self.sidecar.broker.is_given() {
             true => (self.sidecar.broker.clone(), None),
             false => {
-                ManagedServer::start_or_join(place.data_dir()?.server_folder(), self.nats_server.as_deref()).await?
+                let (broker, server) =
+                    ManagedServer::start_or_join(place.data_dir()?.server_folder(), self.nats_server).await?;
+                (broker, Some(server))
             }
         };
         let serving = async {

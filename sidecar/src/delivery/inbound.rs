@@ -8,50 +8,55 @@ use reach_schemas::ErrorCode;
 use tokio::time::Instant;
 
 use super::{
-    Delivery, Parcel,
+    Delivery, Parcel, Response,
     wire::{self, Break, CallHead, Channel, Frame},
 };
 use crate::{
     bus::{BusError, Line, Switchboard},
     busy_poll::BusyPoll,
-    call::{Answer, Body, Payload},
+    call::{Answer, Body, Payload, Room},
 };
 
 /// A call that seems older than this is run only once its caller confirms that it still waits.
 const SUSPICIOUS_AGE: Duration = Duration::from_millis(500);
 
 impl Delivery {
-    /// Takes calls from the mesh, with payloads of up to `max_body` bytes.
+    /// Takes calls from the mesh.
     pub async fn listen(
         self: &Arc<Self>,
         switchboard: &Arc<Switchboard>,
-        max_body: usize,
         busy_poll: Arc<BusyPoll>,
     ) -> Result<(), BusError> {
         let delivery = self.clone();
-        let answer = move |line, first| {
-            drop(delivery.lines.spawn(delivery.clone().serve(line, first, max_body, busy_poll.clone())))
-        };
-        switchboard.listen(answer).await
+        switchboard
+            .listen(move |line, first| {
+                drop(delivery.in_flight.spawn(delivery.clone().serve(line, first, busy_poll.clone())))
+            })
+            .await
     }
 
-    async fn serve(self: Arc<Self>, line: Line, first: Bytes, max_body: usize, busy_poll: Arc<BusyPoll>) {
-        let Ok((Frame::Call(head), start)) = wire::decode(first) else { return };
+    async fn serve(self: Arc<Self>, line: Line, first: Bytes, busy_poll: Arc<BusyPoll>) {
         let started = Instant::now();
+        let Ok((Frame::Call(head), start)) = wire::decode(first) else {
+            return drop(Channel::serving(line, started).send(Frame::Knock, &mut Bytes::new()));
+        };
         let deadline = started + head.timeout;
         let mut channel = Channel::serving(line, deadline);
         let serving = async {
-            let payload = Payload::new(receive_payload(&mut channel, &head, start, max_body).await?).await;
+            let payload = Payload::new(receive_payload(&mut channel, &head, start, self.max_body).await?).await;
             let parcel = Parcel {
                 agent: &head.agent,
                 instance: head.instance,
                 capability: head.capability.as_ref(),
                 envelope: &head.envelope,
                 payload: &payload,
+                terms: head.terms.as_deref(),
                 deadline,
             };
-            let answer = channel.attend(self.deliver(&parcel)).await??;
-            send_answer(&mut channel, answer).await
+            match channel.attend(self.deliver(&parcel)).await?? {
+                Response::Answer(answer) => send_answer(&mut channel, answer).await,
+                Response::Follow { is_repeat } => channel.send(Frame::Follow(is_repeat), &mut Bytes::new()),
+            }
         };
         if let Err(Break::Failed(error)) = serving.await {
             let _ = channel.send_failure(&error);
@@ -75,12 +80,13 @@ async fn receive_payload(
     if start.len() as u64 == head.length && !was_held_up {
         return Ok(start);
     }
+    let room = channel.attend(Room::for_payload(head.length as usize)).await??;
     let mut payload = Vec::with_capacity(head.length as usize);
     payload.extend_from_slice(&start);
     loop {
         match channel.receive_chunk().await {
             Ok(Some(chunk)) => payload.extend_from_slice(&chunk),
-            Ok(None) => return Ok(payload.into()),
+            Ok(None) => return Ok(room.holding(payload.into())),
             Err(Break::Garbled) => {
                 return Err(ErrorCode::AgentUnreachable.because("part of the call was lost on the way").into());
             }

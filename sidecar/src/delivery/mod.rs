@@ -2,22 +2,31 @@
 
 mod handover;
 mod inbound;
+mod run;
 mod screen;
+mod visit;
 pub mod wire;
 
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use handover::Handover;
 use parking_lot::Mutex;
 use reach_schemas::{AgentId, Capability, CapabilityName, Delivered, Error, ErrorCode, Result};
+pub use run::{Run, connect, run_timeout};
 pub use screen::screen;
 use tokio::time::{Instant, timeout_at};
-use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
+use tokio_util::{
+    sync::CancellationToken,
+    task::{TaskTracker, task_tracker::TaskTrackerToken},
+};
+use visit::Visit;
 
 use crate::{
     call::{Answer, Context, Envelope, Payload},
     hosting::{Hosting, Resident, Setup},
     registry::{InstanceId, Presence},
+    tasks::{Tasks, Terms},
     telemetry::Metrics,
 };
 
@@ -28,17 +37,37 @@ pub struct Parcel<'a> {
     pub capability: Option<&'a CapabilityName>,
     pub envelope: &'a Envelope,
     pub payload: &'a Payload,
+    /// For a recorded call.
+    pub terms: Option<&'a Terms>,
     pub deadline: Instant,
+}
+
+pub enum Response {
+    Answer(Answer),
+    /// The call has a record, which will have its result.
+    Follow {
+        is_repeat: bool,
+    },
 }
 
 pub struct Delivery {
     hosting: Arc<Hosting>,
+    tasks: Arc<Tasks>,
     metrics: Arc<Metrics>,
+    max_body: usize,
     /// The context of each call that an agent is serving, by the span in its `traceparent`.
     serving: Mutex<HashMap<u64, Context>>,
+    /// Everything that a shutdown waits for.
     in_flight: TaskTracker,
-    /// Lines from other sidecars, which stay open until the answer has been passed on.
-    lines: TaskTracker,
+    hand_back: CancellationToken,
+}
+
+/// Where a call that has passed the screen is going.
+#[derive(Clone, Copy)]
+pub struct Passage<'a> {
+    pub resident: &'a Resident,
+    pub setup: &'a Setup,
+    pub capability: Option<&'a Capability>,
 }
 
 /// How far a delivery got, which decides what its timeout means.
@@ -49,33 +78,27 @@ enum Stage {
     Sent,
 }
 
-/// One call's stay at this sidecar. Dropping it counts the call, however it ended.
-struct Visit {
-    delivery: Arc<Delivery>,
-    agent: AgentId,
-    capability: Option<CapabilityName>,
-    span: u64,
-    failure: Option<ErrorCode>,
-    _in_flight: TaskTrackerToken,
-}
-
-impl Drop for Visit {
-    fn drop(&mut self) {
-        self.delivery.serving.lock().remove(&self.span);
-        let capability = self.capability.as_ref().map_or("", CapabilityName::as_str);
-        self.delivery.metrics.count_delivery(self.agent.as_str(), capability, self.failure);
+impl Passage<'_> {
+    /// The checks that only the agent's own sidecar can make.
+    pub async fn admit(&self, envelope: &Envelope, payload: &Payload) -> Result<()> {
+        if let Some(throttle) = &self.setup.throttle {
+            // Retries at an agent that is down must not use up their caller's allowance.
+            if self.resident.presence() == Presence::Down {
+                Box::pin(connect(self.resident, self.setup, self.capability)).await?.release();
+            }
+            throttle.check(&self.resident.agent, &envelope.sender)?;
+        }
+        match self.setup.schema_for(self.capability) {
+            Some(schema) => schema.check(&payload.bytes).await,
+            None => Ok(()),
+        }
     }
 }
 
 impl Delivery {
-    pub fn new(hosting: Arc<Hosting>, metrics: Arc<Metrics>) -> Arc<Self> {
-        Arc::new(Self {
-            hosting,
-            metrics,
-            serving: Mutex::default(),
-            in_flight: TaskTracker::new(),
-            lines: TaskTracker::new(),
-        })
+    pub fn new(hosting: Arc<Hosting>, tasks: Arc<Tasks>, metrics: Arc<Metrics>, max_body: usize) -> Arc<Self> {
+        let (serving, in_flight, hand_back) = Default::default();
+        Arc::new(Self { hosting, tasks, metrics, max_body, serving, in_flight, hand_back })
     }
 
     /// The context of the call that was delivered with this span, while its agent still serves it.
@@ -83,36 +106,37 @@ impl Delivery {
         self.serving.lock().get(&span).cloned()
     }
 
-    pub fn in_flight(&self) -> usize {
-        self.in_flight.len()
+    /// Makes a shutdown wait for as long as the token lives.
+    pub fn busy(&self) -> TaskTrackerToken {
+        self.in_flight.token()
     }
 
     pub async fn until_idle(&self) {
-        for tracker in [&self.in_flight, &self.lines] {
-            tracker.close();
-            tracker.wait().await;
-        }
+        self.in_flight.close();
+        self.in_flight.wait().await;
     }
 
-    pub async fn deliver(self: &Arc<Self>, parcel: &Parcel<'_>) -> Result<Answer> {
+    /// Ends the recorded runs and puts them back in their queues, at no cost to their attempts.
+    pub fn hand_back(&self) {
+        self.hand_back.cancel();
+    }
+
+    pub async fn deliver(self: &Arc<Self>, parcel: &Parcel<'_>) -> Result<Response> {
         let resident = self.resident(parcel)?;
         let setup = resident.setup();
-        let screened = screen(&setup.manifest, parcel.capability, parcel.envelope, parcel.payload);
-        let mut visit = Visit {
-            delivery: self.clone(),
-            agent: resident.agent.clone(),
-            capability: screened.as_ref().ok().copied().flatten().map(|capability| capability.name.clone()),
-            span: rand::random::<u64>().max(1),
-            failure: Some(ErrorCode::Cancelled),
-            _in_flight: self.in_flight.token(),
+        let mut capability = None;
+        let admitting = async {
+            capability = screen(&setup.manifest, parcel.capability, parcel.envelope, parcel.payload)?;
+            let passage = Passage { resident: &resident, setup: &setup, capability };
+            passage.admit(parcel.envelope, parcel.payload).await.map(|()| passage)
         };
-        let mut stage = Stage::InLine;
-        let delivering = async { self.hand_over(parcel, &resident, &setup, screened?, visit.span, &mut stage).await };
-        match timeout_at(parcel.deadline, delivering).await.unwrap_or_else(|_| Err(too_late(parcel.agent, stage))) {
-            Ok(answer) => Ok(answer.finally(move |failure| visit.end(failure))),
-            Err(error) => {
-                visit.failure = Some(error.code);
-                Err(error)
+        match (admitting.await, parcel.terms) {
+            (Ok(passage), None) => self.hand_over(parcel, passage).await.map(Response::Answer),
+            (Ok(passage), Some(terms)) => Box::pin(self.record(parcel, terms, passage)).await,
+            (Err(refusal), _) => {
+                Visit::new(self, parcel.agent, capability.map(|capability| capability.name.clone()))
+                    .end(Some(refusal.code));
+                Err(refusal)
             }
         }
     }
@@ -128,45 +152,39 @@ impl Delivery {
             .ok_or_else(|| ErrorCode::AgentUnreachable.because("it has left its sidecar, or that sidecar is stopping"))
     }
 
-    async fn hand_over(
-        &self,
-        parcel: &Parcel<'_>,
-        resident: &Resident,
-        setup: &Setup,
-        capability: Option<&Capability>,
-        span: u64,
-        stage: &mut Stage,
-    ) -> Result<Answer> {
-        if let Some(throttle) = &setup.throttle {
-            throttle.check(parcel.agent, &parcel.envelope.sender)?;
+    /// Delivers a plain call, at most once.
+    async fn hand_over(self: &Arc<Self>, parcel: &Parcel<'_>, passage: Passage<'_>) -> Result<Answer> {
+        let Passage { resident, setup, capability } = passage;
+        let name = capability.map(|capability| &capability.name);
+        let (mut visit, mut stage) = (Visit::new(self, parcel.agent, name.cloned()), Stage::InLine);
+        let delivering = async {
+            let slot = setup.slots.take(parcel.agent).await?;
+            stage = Stage::Connecting;
+            let connection = connect(resident, setup, capability).await?;
+            stage = Stage::Sent;
+            let (envelope, payload) = (parcel.envelope, &parcel.payload.bytes);
+            let request = visit.begin(&Handover {
+                envelope,
+                capability: name,
+                payload,
+                attempt: 1,
+                task: None,
+                is_result: false,
+            });
+            let answer = handover::exchange(connection, request).await?;
+            Ok(answer.finally(move |_| drop(slot)))
+        };
+        match timeout_at(parcel.deadline, delivering).await.unwrap_or_else(|_| Err(too_late(parcel.agent, stage))) {
+            Ok(answer) => {
+                let (Answer { head, body }, agent) =
+                    (answer.finally(move |failure| visit.end(failure)), parcel.agent.clone());
+                Ok(Answer { head, body: body.until(parcel.deadline, move || too_late(&agent, Stage::Sent)) })
+            }
+            Err(error) => {
+                visit.end(Some(error.code));
+                Err(error)
+            }
         }
-        if let Some(schema) = setup.schema_for(capability) {
-            schema.check(&parcel.payload.bytes).await?;
-        }
-        let slot = setup.slots.take(parcel.agent).await?;
-
-        *stage = Stage::Connecting;
-        let endpoint = setup.endpoint_for(capability);
-        let connection = endpoint.connect().await;
-        if Arc::ptr_eq(endpoint, &setup.endpoint) {
-            resident.note_connection(connection.is_ok());
-        }
-        let connection = connection?;
-
-        *stage = Stage::Sent;
-        let context = parcel.envelope.context.entering(parcel.agent);
-        let request = handover::request(parcel, capability, &context, span);
-        self.serving.lock().insert(span, context);
-        let agent = parcel.agent.clone();
-        let answer =
-            handover::exchange(connection, request, parcel.deadline, move || too_late(&agent, Stage::Sent)).await?;
-        Ok(answer.finally(move |_| drop(slot)))
-    }
-}
-
-impl Visit {
-    fn end(mut self, failure: Option<ErrorCode>) {
-        self.failure = failure;
     }
 }
 

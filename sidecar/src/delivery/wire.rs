@@ -19,6 +19,7 @@ use crate::{
     call::{AnswerHead, Envelope},
     registry::InstanceId,
     stored::to_json,
+    tasks::Terms,
 };
 
 /// A call that is not answered by then is confirmed as accepted.
@@ -41,6 +42,7 @@ const LARGEST_CHUNK: usize = 256 * 1024;
 const WINDOW: u32 = 16;
 
 #[derive(Serialize, Deserialize)]
+#[allow(clippy::large_enum_variant, reason = "the large one is the common one")]
 pub enum Frame<'a> {
     Call(CallHead<'a>),
     /// With the body's length, if known.
@@ -53,6 +55,10 @@ pub enum Frame<'a> {
     /// Followed by the error as JSON.
     Failed,
     Cancel,
+    /// The call has a record, made by an earlier call if true.
+    Follow(bool),
+    /// Asks for a sign of life, and is one.
+    Knock,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -61,6 +67,7 @@ pub struct CallHead<'a> {
     pub instance: InstanceId,
     pub capability: Option<CapabilityName>,
     pub envelope: Cow<'a, Envelope>,
+    pub terms: Option<Cow<'a, Terms>>,
     pub length: u64,
     pub timeout: Duration,
     /// Only a hint that the call may have been held up: hosts' clocks need not agree.
@@ -134,7 +141,9 @@ impl Channel {
     pub fn send(&mut self, frame: Frame<'_>, body: &mut Bytes) -> Result<(), Break> {
         let head = postcard::to_extend(&frame, Vec::with_capacity(256)).map_err(|_| Break::Garbled)?;
         let size = body.len().min(LARGEST_CHUNK).min(self.line.capacity().saturating_sub(head.len()));
-        self.line.send([&head, &body[..size]], matches!(frame, Frame::Call(_))).map_err(Break::Broker)?;
+        self.line
+            .send([&head, &body[..size]], matches!(frame, Frame::Call(_) | Frame::Knock))
+            .map_err(Break::Broker)?;
         body.advance(size);
         Ok(())
     }

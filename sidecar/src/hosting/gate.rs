@@ -34,6 +34,15 @@ impl Slots {
         self.limit - self.free.available_permits()
     }
 
+    pub fn try_take(&self) -> Option<Slot> {
+        self.free.clone().try_acquire_owned().ok()
+    }
+
+    /// Waits for a slot however long the line is. For work whose amount is bounded elsewhere.
+    pub async fn take_patiently(&self) -> Option<Slot> {
+        self.free.clone().acquire_owned().await.ok()
+    }
+
     /// Waits in line for a slot, first come first served.
     pub async fn take(&self, agent: &AgentId) -> Result<Slot> {
         struct InLine<'a>(&'a AtomicUsize);
@@ -46,7 +55,7 @@ impl Slots {
 
         let (ahead, _in_line) = (self.waiting.fetch_add(1, Relaxed), InLine(&self.waiting));
         if ahead < LONGEST_LINE
-            && let Ok(slot) = self.free.clone().acquire_owned().await
+            && let Some(slot) = self.take_patiently().await
         {
             return Ok(slot);
         }

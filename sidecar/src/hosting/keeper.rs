@@ -47,7 +47,7 @@ impl Hosting {
     async fn probe(&self, resident: &Resident) {
         let answered = resident.setup().probe().await;
         let mut tenancy = resident.tenancy.lock();
-        let may_renew = tenancy.lease().verified || !self.tokens.is_protected(&resident.agent);
+        let may_renew = tenancy.lease().is_verified() || !self.tokens.is_protected(&resident.agent);
         let before = tenancy.lease().presence;
         tenancy.observe(answered, may_renew, Instant::now());
         if tenancy.lease().presence != before {

@@ -4,7 +4,6 @@ mod endpoint;
 mod gate;
 mod keeper;
 mod registration;
-mod schema;
 mod setup;
 mod tenancy;
 
@@ -16,6 +15,7 @@ use std::sync::{
 pub use endpoint::{Connection, connection_lost};
 use foldhash::HashMap;
 use futures_util::future::join_all;
+pub use gate::Slot;
 use parking_lot::{Mutex, RwLock};
 use reach_schemas::AgentId;
 pub use setup::Setup;
@@ -26,7 +26,7 @@ use crate::{
     access::{EndpointPolicy, Provenance, Tokens},
     bus::{Bus, BusError, SidecarId},
     host,
-    registry::{InstanceId, Presence, Registry},
+    registry::{InstanceId, Lease, Presence, Registry},
 };
 
 const WRITE_LOCKS: usize = 64;
@@ -137,7 +137,7 @@ impl Hosting {
         self.residents.read().values().flatten().cloned().collect()
     }
 
-    fn residents_of(&self, agent: &AgentId) -> Vec<Arc<Resident>> {
+    pub fn residents_of(&self, agent: &AgentId) -> Vec<Arc<Resident>> {
         self.residents.read().get(agent).cloned().unwrap_or_default()
     }
 
@@ -145,11 +145,19 @@ impl Hosting {
         self.write_locks[instance.0 as usize % WRITE_LOCKS].lock().await
     }
 
+    /// Protection goes with every write, in case the broker has lost its data since the last.
+    async fn store(&self, instance: InstanceId, lease: &Lease) -> Result<(), BusError> {
+        if lease.needs_protection() {
+            self.tokens.protect(&lease.manifest.agent.id).await?;
+        }
+        self.registry.write(instance, lease).await
+    }
+
     /// Brings the stored lease up to date. After a failure the resident's keeper tries again.
     async fn write_lease(&self, resident: &Resident) -> Result<(), BusError> {
         let _in_order = self.write_lock(resident.id).await;
         let Some((lease, edition)) = resident.tenancy.lock().unwritten(Instant::now()) else { return Ok(()) };
-        self.registry.write(resident.id, &lease).await?;
+        self.store(resident.id, &lease).await?;
         resident.change(|tenancy, _| tenancy.note_written(edition));
         Ok(())
     }

@@ -13,7 +13,7 @@ use super::{Hosting, Resident, Setup, Tenancy};
 use crate::{
     access::{Principal, Provenance},
     digest::digest,
-    registry::{self, Instance, InstanceId, Lease, Place, Presence},
+    registry::{self, Instance, InstanceId, Lease, Presence},
     work::sized_work,
 };
 
@@ -45,10 +45,6 @@ impl Hosting {
         self.tokens.authorize(by, &agent)?;
         let setup = self.prepare(Arc::new(manifest), from).await?;
         let places = setup.places(self.loopback_id).await?;
-        self.check_places(&agent, &places, by)?;
-        if from == Provenance::File || setup.manifest.has_access_rule() {
-            self.tokens.protect(&agent).await?;
-        }
         let answers = from != Provenance::File || timeout(FIRST_PROBE_TIMEOUT, setup.probe()).await.unwrap_or(false);
         let lease = Lease {
             lease_id: uuid::Uuid::new_v4().to_string(),
@@ -57,23 +53,28 @@ impl Hosting {
             sidecar: self.sidecar,
             home: self.home,
             provenance: from,
-            verified: *by != Principal::Unverified,
+            registrant: by.sender(None).trust,
             places,
             manifest: setup.manifest.clone(),
         };
+        self.check_endpoint(&lease)?;
         let registered =
             Registered { agent_id: agent.clone(), lease_id: lease.lease_id.clone(), expires_in: lease.lasts };
         let endpoint = setup.endpoint.url().as_str();
         let id = InstanceId(digest(&[&self.home.to_be_bytes(), agent.as_str().as_bytes(), endpoint.as_bytes()]) as u64);
         {
             let _in_order = self.write_lock(id).await;
-            self.registry.write(id, &lease).await?;
-            self.move_in(id, setup, Tenancy::new(lease, Instant::now()));
+            self.store(id, &lease).await?;
+            self.move_in(id, setup, Tenancy::new(lease.clone(), Instant::now()));
         }
         if *by != Principal::Unverified && self.tokens.is_protected(&agent) {
-            // Whoever took the id before it was protected must get none of its calls.
-            self.forget_where(&agent, |instance| !instance.lease.verified).await?;
+            self.evict_squatters(&lease).await?;
         }
+        // If this is a restart on another port, the old instance is found dead before a call has to find it so.
+        self.residents_of(&agent)
+            .iter()
+            .filter(|sibling| sibling.id != id)
+            .for_each(|sibling| sibling.change(Tenancy::probe_soon));
         self.registry.prune(&agent).await;
         tracing::info!(%agent, instance = %id, "registered");
         Ok(registered)
@@ -86,25 +87,29 @@ impl Hosting {
         sized_work(if has_schemas { usize::MAX } else { 0 }, move || Setup::new(manifest, from, &policy)).await
     }
 
-    /// A second id for a protected agent's endpoint would be a way around its allow-list.
-    fn check_places(&self, agent: &AgentId, places: &[Place], by: &Principal) -> Result<()> {
-        // Many servers ignore the path, so without a token the whole server is off limits.
-        let same = |a: &Place, b: &Place| a.server == b.server && (a.path == b.path || *by == Principal::Unverified);
+    fn check_endpoint(&self, lease: &Lease) -> Result<()> {
         let (directory, now) = (self.registry.directory(), self.registry.now());
-        let taken = |other: &&Arc<Instance>| {
-            other.lease.places.iter().any(|theirs| places.iter().any(|ours| same(ours, theirs)))
-                && other.lease.presence != Presence::Left
+        let owns_it = |other: &&Arc<Instance>| {
+            lease.is_alias_of(&other.lease)
                 && other.state(now) != AgentState::Expired
-                && other.agent() != agent
                 && self.tokens.is_protected(other.agent())
         };
-        match (*by != Principal::Operator).then(|| directory.agents().flatten().find(taken)).flatten() {
+        match directory.agents().flatten().find(owns_it) {
             Some(owner) => Err(ErrorCode::EndpointNotAllowed.because(format!(
                 "This endpoint belongs to the protected agent \"{}\". Use another port, or ask an operator to register it.",
                 owner.agent()
             ))),
             None => Ok(()),
         }
+    }
+
+    /// Whoever took a protected agent's id or endpoint before it came must get none of its calls.
+    async fn evict_squatters(&self, owner: &Lease) -> Result<()> {
+        let is_squatter = |other: &&Arc<Instance>| {
+            other.lease.is_alias_of(owner) || (!other.lease.is_verified() && *other.agent() == owner.manifest.agent.id)
+        };
+        let squatters = self.registry.directory().agents().flatten().filter(is_squatter).cloned().collect();
+        self.forget_all(squatters).await
     }
 
     fn move_in(self: &Arc<Self>, id: InstanceId, mut setup: Setup, tenancy: Tenancy) {
@@ -176,19 +181,19 @@ impl Hosting {
         self.check_known(agent)?;
         let holds = |instance: &Arc<Instance>| lease_id.is_none_or(|lease_id| instance.lease.lease_id == lease_id);
         if self.registry.directory().instances_of(agent).iter().any(holds) {
-            self.forget_where(agent, |_| true).await?;
+            let instances = self.registry.directory().instances_of(agent).to_vec();
+            self.forget_all(instances).await?;
             self.tokens.release(agent).await?;
             tracing::info!(%agent, "forgotten");
         }
         Ok(())
     }
 
-    async fn forget_where(&self, agent: &AgentId, doomed: fn(&Instance) -> bool) -> Result<()> {
-        let instances = self.registry.directory().instances_of(agent).to_vec();
-        for instance in instances.iter().filter(|instance| doomed(instance)) {
-            self.registry.forget(instance).await?;
+    async fn forget_all(&self, instances: Vec<Arc<Instance>>) -> Result<()> {
+        for instance in instances {
+            self.registry.forget(&instance).await?;
+            self.resident(instance.agent(), instance.id).inspect(|resident| self.reconcile(resident, false));
         }
-        self.residents_of(agent).iter().for_each(|resident| self.reconcile(resident, false));
         Ok(())
     }
 

@@ -12,10 +12,10 @@ use url::Url;
 use super::{
     endpoint::Endpoint,
     gate::{Slots, Throttle},
-    schema::InputSchema,
 };
 use crate::{
     access::{EndpointPolicy, Provenance},
+    call::InputSchema,
     digest::digest,
     registry::Place,
 };
@@ -95,7 +95,11 @@ impl Setup {
             let path = percent_decode_str(endpoint.url().path()).decode_utf8_lossy().to_lowercase();
             let segments: Vec<_> = path.split('/').filter(|segment| !segment.is_empty()).map(str::as_bytes).collect();
             for address in endpoint.addresses().await?.unwrap_or_default() {
-                let host = if address.is_loopback() { loopback_id.to_string() } else { address.to_string() };
+                let host = if address.is_loopback() || address.is_unspecified() {
+                    loopback_id.to_string()
+                } else {
+                    address.to_string()
+                };
                 let server = digest(&[host.as_bytes(), &endpoint.port().to_be_bytes()]) as u64;
                 places.push(Place { server, path: digest(&segments) as u64 });
             }

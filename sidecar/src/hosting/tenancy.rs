@@ -101,6 +101,12 @@ impl Tenancy {
         self.probe_soon_if_down(now);
     }
 
+    pub fn probe_soon(&mut self, now: Instant) {
+        if matches!(self.lease.presence, Presence::Live | Presence::Down) {
+            self.next_probe = Some(now);
+        }
+    }
+
     pub fn probe_soon_if_down(&mut self, now: Instant) {
         if self.lease.presence == Presence::Down {
             self.next_probe = Some(now);

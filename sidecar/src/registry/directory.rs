@@ -75,18 +75,24 @@ fn offers(instances: &[Arc<Instance>]) -> impl Iterator<Item = &CapabilityName> 
 }
 
 impl Replica for Directory {
-    fn apply(&mut self, entry: Entry<'_>) {
-        let Some((agent, id)) = parse_lease_key(entry.key) else { return };
+    fn apply(&mut self, entry: &Entry) {
+        let Some((agent, id)) = parse_lease_key(entry.key()) else { return };
         let mut instances = self.agents.remove(&agent).unwrap_or_default();
         self.unindex(&agent, &instances);
         instances.retain(|instance| instance.id != id);
         self.forgotten.remove(&id);
-        match stored::decode::<Lease>(entry.value) {
+        match stored::decode::<Lease>(&entry.value) {
             Some(lease) if lease.presence == Presence::Forgotten => drop(self.forgotten.insert(id, lease.lease_id)),
             Some(lease) => {
-                let expires_at = entry.written.after(lease.lasts.0);
+                let expires_at = entry.expiry(lease.lasts.0);
                 instances.reserve_exact(1);
-                instances.push(Arc::new(Instance { id, lease, revision: entry.revision, expires_at }));
+                instances.push(Arc::new(Instance {
+                    id,
+                    lease,
+                    revision: entry.revision,
+                    expires_at,
+                    schemas: Default::default(),
+                }));
             }
             None => {}
         }

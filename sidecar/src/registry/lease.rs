@@ -2,13 +2,16 @@
 
 use std::{fmt, sync::Arc};
 
-use reach_schemas::{AgentId, AgentState, Manifest, Seconds};
+use bytes::Bytes;
+use parking_lot::Mutex;
+use reach_schemas::{AgentId, AgentState, CapabilityName, Manifest, Result, Seconds};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use crate::{
-    access::Provenance,
+    access::{Provenance, Trust},
     bus::{SidecarId, key_token, name_in_key},
+    call::InputSchema,
 };
 
 /// One agent at one endpoint of one sidecar. It stays the same when that sidecar restarts.
@@ -31,13 +34,32 @@ pub struct Lease {
     /// The sidecar's data folder and address, by which it finds its agents after a restart.
     pub home: u64,
     pub provenance: Provenance,
-    /// Whether the registrant proved its right to the id.
-    pub verified: bool,
+    pub registrant: Trust,
     pub places: Vec<Place>,
     pub manifest: Arc<Manifest>,
 }
 
 impl Lease {
+    pub fn is_verified(&self) -> bool {
+        self.registrant != Trust::Unverified
+    }
+
+    /// Whether nobody may take its id without a token.
+    pub fn needs_protection(&self) -> bool {
+        self.registrant == Trust::Agent || self.provenance == Provenance::File || self.manifest.has_access_rule()
+    }
+
+    /// Whether calls to this lease would reach the agent of `owner` under another id, and so around its rules.
+    pub fn is_alias_of(&self, owner: &Self) -> bool {
+        // Many servers ignore the path, so without a token all of a guarded agent's server is off limits.
+        let any_path = !self.is_verified() && owner.manifest.has_access_rule();
+        self.registrant != Trust::Operator
+            && self.places.iter().any(|ours| {
+                owner.places.iter().any(|theirs| ours.server == theirs.server && (any_path || ours.path == theirs.path))
+            })
+            && self.manifest.agent.id != owner.manifest.agent.id
+    }
+
     /// Whether its sidecar renews it while the agent answers. Otherwise the agent sends heartbeats.
     pub fn is_renewed_by_sidecar(&self) -> bool {
         self.provenance == Provenance::File || self.manifest.agent.health.is_some()
@@ -73,12 +95,13 @@ pub struct Place {
 }
 
 /// A lease as the mirror holds it.
-#[derive(Debug)]
 pub struct Instance {
     pub id: InstanceId,
     pub lease: Lease,
     pub revision: u64,
     pub expires_at: Instant,
+    /// Compiled when first needed, which is only for async calls.
+    pub(super) schemas: Mutex<Vec<Arc<InputSchema>>>,
 }
 
 impl Instance {
@@ -88,6 +111,23 @@ impl Instance {
 
     pub fn agent(&self) -> &AgentId {
         &self.manifest().agent.id
+    }
+
+    /// Checks a payload as the instance's own sidecar will.
+    pub async fn check_payload(&self, capability: &CapabilityName, payload: &Bytes) -> Result<()> {
+        let Some(written) =
+            self.manifest().capability(capability.as_str()).and_then(|found| found.input_schema.as_ref())
+        else {
+            return Ok(());
+        };
+        let known = self.schemas.lock().iter().find(|schema| schema.capability == *capability).cloned();
+        let schema = match known {
+            Some(schema) => schema,
+            None => {
+                InputSchema::compile(capability, written).inspect(|schema| self.schemas.lock().push(schema.clone()))?
+            }
+        };
+        schema.check(payload).await
     }
 
     pub fn state(&self, now: Instant) -> AgentState {
@@ -117,7 +157,7 @@ mod tests {
     #[test]
     fn a_version_1_lease_opens() {
         let stored = br#"{"v":1,"lease_id":"l","presence":"down","lasts":12.5,"sidecar":7,"home":8,
-            "provenance":"loopback","verified":true,"places":[{"server":1,"path":2}],"manifest":{"schema_version":1,
+            "provenance":"loopback","registrant":"Agent","places":[{"server":1,"path":2}],"manifest":{"schema_version":1,
             "agent":{"id":"a.b","endpoint":"http://127.0.0.1:1/","max_concurrency":256,"reentrant":false,
             "restart_grace":15},"capabilities":[{"name":"add"}],"allow_scope":{"callers":["c-*"]},"ttl":300}}"#;
         let lease: Lease = crate::stored::decode(stored).unwrap();

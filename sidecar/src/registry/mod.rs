@@ -18,7 +18,7 @@ use tokio::{sync::broadcast, time::Instant};
 pub use views::Viewer;
 
 use crate::{
-    bus::{Bus, BusError, Change, Mirror, Store, StoreSpec},
+    bus::{Bus, BusError, Change, Kind, Mirror, Store, StoreSpec},
     stored,
 };
 
@@ -36,7 +36,11 @@ pub struct Registry {
 
 impl Registry {
     pub async fn open(bus: &Bus) -> Result<Self, BusError> {
-        let mirror = Mirror::start(Store::new(bus, StoreSpec { name: "leases", retention: Some(RETENTION) })).await?;
+        let mirror = Mirror::start(Store::new(
+            bus,
+            StoreSpec { retention: Some(RETENTION), ..StoreSpec::new("leases", Kind::Bucket) },
+        ))
+        .await?;
         Ok(Self { bus: bus.clone(), mirror, tallies: Tallies::default() })
     }
 

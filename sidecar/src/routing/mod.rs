@@ -1,21 +1,25 @@
-//! The caller's side of a call: choose an instance, and try again only while no agent can have got it.
+//! The caller's side of a call: choose an instance, and try again only while that cannot run the call twice.
 
 mod choose;
+mod journey;
+mod recorded;
 mod remote;
 
 use std::{sync::Arc, time::Duration};
 
-use choose::{Candidate, Choice, choose};
-use reach_schemas::{AgentId, CapabilityName, Delivered, Error, ErrorCode, ErrorType, Result, Seconds};
-use tokio::time::{Instant, sleep_until};
+pub use choose::{Ask, Candidate, Choice, choose};
+use journey::Journey;
+use reach_schemas::{AgentId, Delivered, Error, ErrorCode, ErrorType, Result, TraceId};
+use tokio::time::{Instant, sleep};
 
 use crate::{
     bus::{Bus, Switchboard},
     busy_poll::BusyPoll,
     call::{Answer, Call},
-    delivery::{Delivery, Parcel},
-    registry::{Presence, Registry},
+    delivery::{Delivery, Parcel, Response},
+    registry::{Instance, Presence, Registry},
     retry::Backoff,
+    tasks::{Tasks, Terms},
     telemetry::Metrics,
 };
 
@@ -32,114 +36,137 @@ pub struct Router {
     pub switchboard: Arc<Switchboard>,
     pub registry: Arc<Registry>,
     pub delivery: Arc<Delivery>,
+    pub tasks: Arc<Tasks>,
     pub metrics: Arc<Metrics>,
     pub busy_poll: Arc<BusyPoll>,
 }
 
-/// One call's way through the router. Dropping it counts the call, however it ended.
-struct Journey {
-    router: Arc<Router>,
-    started: Instant,
-    agent: Option<AgentId>,
-    capability: Option<CapabilityName>,
-    attempts: u32,
-    /// When the attempt that is under way began.
-    attempt_started: Option<Instant>,
-    failure: Option<ErrorCode>,
+/// An answer, and where it came from.
+pub struct Routed {
+    pub agent: AgentId,
+    pub answer: Answer,
+    /// The trace of the earlier call with the same key, when the answer is that call's.
+    pub replay_of: Option<TraceId>,
+}
+
+/// Why a round of attempts came to nothing.
+struct Impasse {
+    error: Error,
+    /// How long after the first impasse another round is still worth it.
+    patience: Duration,
 }
 
 impl Router {
-    /// Returns the agent that answered, and its answer.
-    pub async fn call(self: &Arc<Self>, call: &Call) -> Result<(AgentId, Answer)> {
-        let mut journey = Journey {
-            router: self.clone(),
-            started: Instant::now(),
-            agent: None,
-            capability: None,
-            attempts: 0,
-            attempt_started: None,
-            failure: Some(ErrorCode::Cancelled),
-        };
-        match self.travel(call, &mut journey).await {
-            Ok((agent, answer)) => Ok((agent, answer.finally(move |failure| journey.end(failure)))),
-            Err(mut error) => {
-                journey.agent = error.facts.agent.take().or(journey.agent.take());
-                error.facts.agent = journey.agent.clone();
-                error.facts.attempts = Some(journey.attempts).filter(|attempts| *attempts > 0);
-                journey.end(Some(error.code));
-                Err(error)
-            }
+    /// A sync call. With `terms` it is a recorded one.
+    pub async fn call(self: &Arc<Self>, call: &Call, terms: Option<&Terms>) -> Result<Routed> {
+        let mut journey = Journey::new(self, call);
+        match self.travel(call, terms, &mut journey).await {
+            Ok(routed) => Ok(Routed { answer: routed.answer.finally(move |failure| journey.end(failure)), ..routed }),
+            Err(error) => Err(journey.fail(error)),
         }
     }
 
-    async fn travel(&self, call: &Call, journey: &mut Journey) -> Result<(AgentId, Answer)> {
-        let mut tried = Vec::new();
-        let mut setback: Option<Error> = None;
-        let mut backoff = None;
-        let mut has_caught_up = false;
+    async fn travel(&self, call: &Call, terms: Option<&Terms>, journey: &mut Journey) -> Result<Routed> {
+        let mut waiting = None;
         loop {
-            let choice = choose(&self.registry.directory(), call, &tried, self.registry.now());
-            let (error, patience, timeout) = match choice {
-                Choice::Try(candidate) if journey.has_time_for(&candidate) => {
-                    journey.begin_attempt(&candidate, setback.as_ref());
-                    match self.attempt(call, &candidate, journey.started + candidate.timeout).await {
-                        Ok(answer) => return Ok((candidate.instance.agent().clone(), answer)),
-                        Err(error) if !can_go_elsewhere(&error) => return Err(error),
-                        Err(error) => {
-                            journey.end_attempt(Some(error.code));
-                            tried.push(candidate.instance.id);
-                            // A busy agent is there, which says more than that another is not.
-                            setback = setback.filter(|earlier| earlier.kind == ErrorType::Busy).or(Some(error));
-                            continue;
-                        }
-                    }
+            let Impasse { mut error, mut patience } = match (self.round(call, terms, journey).await, terms) {
+                (Ok((agent, Response::Answer(answer))), _) => return Ok(Routed { agent, answer, replay_of: None }),
+                (Ok((_, Response::Follow { is_repeat })), Some(terms)) => {
+                    return Box::pin(self.follow(call, terms, is_repeat, journey)).await;
                 }
-                Choice::Try(candidate) | Choice::Wait(candidate) => {
-                    let error =
-                        setback.clone().unwrap_or_else(|| ErrorCode::AgentUnreachable.because("it is restarting"));
-                    let grace = candidate.instance.manifest().agent.restart_grace.0;
-                    journey.address(&candidate);
-                    (
-                        error,
-                        if setback.as_ref().is_some_and(|busy| busy.kind == ErrorType::Busy) {
-                            Duration::ZERO
-                        } else {
-                            grace
-                        },
-                        Some(candidate.timeout),
-                    )
+                (Ok(_), None) => {
+                    return Err(ErrorCode::ConnectionLost.because("The other sidecar's answer makes no sense."));
                 }
-                // The registration may be a moment old.
-                Choice::Refuse(error) if error.kind == ErrorType::Reachable => match has_caught_up {
-                    false => match Box::pin(self.registry.catch_up()).await {
-                        Ok(()) => {
-                            has_caught_up = true;
-                            continue;
-                        }
-                        Err(outage) => (outage.into(), BROKER_GRACE, call.timeout),
-                    },
-                    true if self.registry.is_settling() => (error, Duration::MAX, call.timeout),
-                    true => return Err(error),
-                },
-                Choice::Refuse(error) => return Err(error),
+                (Err(impasse), _) => impasse,
             };
+            // A stored result is owed whatever has become of its agent since.
+            if let Some(terms) = terms {
+                journey.may_have_run |= error.delivered != Delivered::No;
+                match Box::pin(self.tasks.load(terms.id)).await {
+                    Ok(Some(_)) => return Box::pin(self.follow(call, terms, !journey.may_have_run, journey)).await,
+                    // Sending it again is safe now, since its record would stop a second run.
+                    _ if journey.may_have_run => patience = patience.max(journey.timeout),
+                    Err(outage) => (error, patience) = (outage.into(), BROKER_GRACE),
+                    Ok(None) => {}
+                }
+            }
             let (link, now) = (self.bus.link(), Instant::now());
-            let mut left =
-                timeout.map_or(patience, |timeout| patience.min(timeout.saturating_sub(SHORTEST_ATTEMPT * 2)));
-            left = left.saturating_sub(now - journey.started);
-            if error.code == ErrorCode::BrokerUnavailable && !link.connected {
+            let (since, backoff) = waiting.get_or_insert_with(|| (now, Backoff::up_to(LONGEST_PAUSE)));
+            let until_timeout = journey.deadline().saturating_duration_since(now + SHORTEST_ATTEMPT * 2);
+            let mut left = until_timeout.min(patience.saturating_sub(now - *since));
+            if error.code == ErrorCode::BrokerUnavailable && !link.connected && !journey.may_have_run {
                 left = left.min(BROKER_GRACE.saturating_sub(now - link.since));
             }
             if left.is_zero() {
-                return Err(journey.give_up(error));
+                return Err(if journey.may_have_run { recorded::unsure(error, terms) } else { error });
             }
-            sleep_until(now + left.min(backoff.get_or_insert_with(|| Backoff::up_to(LONGEST_PAUSE)).next_delay()))
-                .await;
-            tried.clear();
+            sleep(left.min(backoff.next_delay())).await;
         }
     }
 
-    async fn attempt(&self, call: &Call, candidate: &Candidate, deadline: Instant) -> Result<Answer> {
+    /// Tries each instance that could take the call, once.
+    async fn round(
+        &self,
+        call: &Call,
+        terms: Option<&Terms>,
+        journey: &mut Journey,
+    ) -> Result<(AgentId, Response), Impasse> {
+        let (mut tried, mut setback) = (Vec::new(), None::<Error>);
+        loop {
+            let candidate = match self.choose(&Ask::from(call), &tried).await? {
+                Choice::Try(candidate) if journey.has_time_for(&candidate) => candidate,
+                Choice::Try(awaited) | Choice::Wait(awaited) => {
+                    journey.address(&awaited);
+                    let error = setback.or(journey.last_setback.clone());
+                    let error = error.unwrap_or_else(|| ErrorCode::AgentUnreachable.because("it is restarting"));
+                    let grace = awaited.instance.manifest().agent.restart_grace.0;
+                    return Err(Impasse {
+                        patience: if error.kind == ErrorType::Busy { Duration::ZERO } else { grace },
+                        error,
+                    });
+                }
+                Choice::Refuse(error) => return Err(Impasse { error, patience: Duration::ZERO }),
+            };
+            journey.begin_attempt(&candidate);
+            match self.attempt(call, terms, &candidate, journey.deadline()).await {
+                Ok(response) => return Ok((candidate.instance.agent().clone(), response)),
+                Err(error) => {
+                    journey.end_attempt(&error);
+                    if error.delivered != Delivered::No || !matches!(error.kind, ErrorType::Reachable | ErrorType::Busy)
+                    {
+                        return Err(Impasse { error, patience: Duration::ZERO });
+                    }
+                    tried.push(candidate.instance.id);
+                    // A busy agent is there, which says more than that another is not.
+                    setback = setback.filter(|earlier| earlier.kind == ErrorType::Busy).or(Some(error));
+                }
+            }
+        }
+    }
+
+    /// Before saying that nobody is there, makes sure that the registry is not a moment behind.
+    async fn choose(&self, ask: &Ask<'_>, tried: &[crate::registry::InstanceId]) -> Result<Choice, Impasse> {
+        let choose = || choose(&self.registry.directory(), ask, tried, self.registry.now());
+        let first = choose();
+        if !matches!(&first, Choice::Refuse(error) if error.kind == ErrorType::Reachable) {
+            return Ok(first);
+        }
+        Box::pin(self.registry.catch_up())
+            .await
+            .map_err(|outage| Impasse { error: outage.into(), patience: BROKER_GRACE })?;
+        match choose() {
+            Choice::Refuse(error) if self.registry.is_settling() => Err(Impasse { error, patience: Duration::MAX }),
+            choice => Ok(choice),
+        }
+    }
+
+    async fn attempt(
+        &self,
+        call: &Call,
+        terms: Option<&Terms>,
+        candidate: &Candidate,
+        deadline: Instant,
+    ) -> Result<Response> {
         let instance = &candidate.instance;
         let parcel = Parcel {
             agent: instance.agent(),
@@ -147,80 +174,40 @@ impl Router {
             capability: candidate.capability.as_ref(),
             envelope: &call.envelope,
             payload: &call.payload,
+            terms,
             deadline,
         };
-        if instance.lease.sidecar == self.switchboard.id() {
-            return Box::pin(self.delivery.deliver(&parcel)).await;
+        if instance.lease.sidecar != self.switchboard.id() {
+            let answered = remote::call(self.switchboard.dial(instance.lease.sidecar), &parcel).await;
+            return answered.map_err(|failure| {
+                if failure.sidecar_is_down {
+                    self.report_down(instance);
+                }
+                failure.error
+            });
         }
-        remote::call(self.switchboard.dial(instance.lease.sidecar), &parcel).await.map_err(|failure| {
-            if failure.sidecar_is_down && instance.lease.presence == Presence::Live && !self.registry.is_settling() {
-                let (registry, instance) = (self.registry.clone(), instance.clone());
-                tokio::spawn(async move { registry.report_down(&instance).await });
-            }
-            failure.error
-        })
-    }
-}
-
-/// Whether it is certain that no agent got the call, and another instance or a later try might take it.
-fn can_go_elsewhere(error: &Error) -> bool {
-    error.delivered == Delivered::No && matches!(error.kind, ErrorType::Reachable | ErrorType::Busy)
-}
-
-impl Journey {
-    fn has_time_for(&self, candidate: &Candidate) -> bool {
-        self.attempts == 0 || self.started.elapsed() + SHORTEST_ATTEMPT < candidate.timeout
-    }
-
-    fn address(&mut self, candidate: &Candidate) {
-        (self.agent, self.capability) = (Some(candidate.instance.agent().clone()), candidate.capability.clone());
-    }
-
-    fn begin_attempt(&mut self, candidate: &Candidate, after: Option<&Error>) {
-        if let (Some(setback), Some(agent)) = (after, &self.agent) {
-            self.router.metrics.count_retry(agent.as_str(), setback.code);
-        }
-        self.address(candidate);
-        self.attempts += 1;
-        self.attempt_started = Some(Instant::now());
-        self.router.registry.tallies.start(candidate.instance.agent(), candidate.capability.as_ref());
-    }
-
-    fn end_attempt(&mut self, failure: Option<ErrorCode>) {
-        if let (Some(started), Some(agent)) = (self.attempt_started.take(), &self.agent) {
-            let succeeded = match failure {
-                None => Some(true),
-                Some(ErrorCode::AgentError | ErrorCode::ConnectionLost | ErrorCode::DeadlineExceeded) => Some(false),
-                Some(_) => None,
-            };
-            self.router.registry.tallies.end(agent, self.capability.as_ref(), succeeded, started.elapsed());
+        let delivering = Box::pin(self.delivery.deliver(&parcel));
+        match terms {
+            None => delivering.await,
+            // The run goes on without its caller.
+            Some(_) => tokio::time::timeout_at(deadline, delivering)
+                .await
+                .unwrap_or_else(|_| Err(remote::late(parcel.agent, Delivered::Unknown))),
         }
     }
 
-    /// Inner layers say only why an agent was unreachable. This makes that a whole message.
-    fn give_up(&self, mut error: Error) -> Error {
-        if let (ErrorCode::AgentUnreachable, Some(agent)) = (error.code, &self.agent) {
-            error.message = format!(
-                "Agent \"{agent}\" could not be reached for {}: {}. It did not get the call; check that it is running.",
-                Seconds::rounded(self.started.elapsed()),
-                error.message
-            );
+    /// Takes the instances of a sidecar out of discovery if it does not answer.
+    pub async fn check_on(&self, instances: &[Arc<Instance>]) {
+        let Some(sidecar) = instances.first().map(|instance| instance.lease.sidecar) else { return };
+        if sidecar != self.switchboard.id() && remote::is_down(self.switchboard.dial(sidecar)).await {
+            instances.iter().for_each(|instance| self.report_down(instance));
         }
-        error
     }
 
-    fn end(mut self, failure: Option<ErrorCode>) {
-        self.failure = failure;
-    }
-}
-
-impl Drop for Journey {
-    fn drop(&mut self) {
-        self.end_attempt(self.failure);
-        let agent = self.agent.as_ref().map_or("", AgentId::as_str);
-        let capability = self.capability.as_ref().map_or("", CapabilityName::as_str);
-        let now = Instant::now();
-        self.router.metrics.count_call(agent, capability, self.failure, now - self.started);
-        self.router.busy_poll.note_call(self.started, now);
+    fn report_down(&self, instance: &Arc<Instance>) {
+        if instance.lease.presence == Presence::Live && !self.registry.is_settling() {
+            let (registry, instance) = (self.registry.clone(), instance.clone());
+            tokio::spawn(async move { registry.report_down(&instance).await });
+        }
     }
 }

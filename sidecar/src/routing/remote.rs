@@ -1,6 +1,9 @@
 //! One attempt at an instance behind another sidecar.
 
-use std::{borrow::Cow, time::SystemTime};
+use std::{
+    borrow::Cow,
+    time::{Duration, SystemTime},
+};
 
 use futures_util::{StreamExt, stream};
 use reach_schemas::{AgentId, Delivered, Error, ErrorCode};
@@ -10,10 +13,12 @@ use crate::{
     bus::Line,
     call::{Answer, Body},
     delivery::{
-        Parcel,
+        Parcel, Response,
         wire::{Break, CallHead, Channel, Frame},
     },
 };
+
+const KNOCK_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Failure {
     pub error: Error,
@@ -21,7 +26,7 @@ pub struct Failure {
     pub sidecar_is_down: bool,
 }
 
-pub async fn call(line: Line, parcel: &Parcel<'_>) -> Result<Answer, Failure> {
+pub async fn call(line: Line, parcel: &Parcel<'_>) -> Result<Response, Failure> {
     let mut channel = Channel::calling(line, parcel.deadline);
     let mut unsent = parcel.payload.bytes.clone();
     let head = CallHead {
@@ -29,6 +34,7 @@ pub async fn call(line: Line, parcel: &Parcel<'_>) -> Result<Answer, Failure> {
         instance: parcel.instance,
         capability: parcel.capability.cloned(),
         envelope: Cow::Borrowed(parcel.envelope),
+        terms: parcel.terms.map(Cow::Borrowed),
         length: unsent.len() as u64,
         timeout: parcel.deadline.saturating_duration_since(Instant::now()),
         sent_at: SystemTime::now(),
@@ -42,7 +48,8 @@ pub async fn call(line: Line, parcel: &Parcel<'_>) -> Result<Answer, Failure> {
                 delivered = Delivered::Unknown;
             }
             match channel.receive().await? {
-                (Frame::Answer(head, length), start) => return Ok((head, length, start)),
+                (Frame::Answer(head, length), start) => return Ok(Ok((head, length, start))),
+                (Frame::Follow(is_repeat), _) => return Ok(Err(Response::Follow { is_repeat })),
                 (Frame::Want(_), _) if has_ended => {}
                 (Frame::Want(_), _) => {
                     channel.send_chunks(std::mem::take(&mut unsent)).await?;
@@ -54,7 +61,11 @@ pub async fn call(line: Line, parcel: &Parcel<'_>) -> Result<Answer, Failure> {
         }
     };
     let (head, length, start) = match exchange.await {
-        Ok(answer) => answer,
+        Ok(Ok(answer)) => answer,
+        Ok(Err(follow)) => {
+            channel.finished = true;
+            return Ok(follow);
+        }
         Err(cause) => {
             let sidecar_is_down = matches!(cause, Break::Gone | Break::Silent);
             return Err(Failure { error: explain(cause, parcel.agent, delivered, channel.heard), sidecar_is_down });
@@ -62,17 +73,27 @@ pub async fn call(line: Line, parcel: &Parcel<'_>) -> Result<Answer, Failure> {
     };
     if length == Some(start.len() as u64) {
         channel.finished = true;
-        return Ok(Answer { head, body: Body::Whole(start) });
+        return Ok(Response::Answer(Answer { head, body: Body::Whole(start) }));
     }
     let rest = stream::try_unfold((channel, parcel.agent.clone()), |(mut channel, agent)| async move {
         let chunk = channel.receive_chunk().await.map_err(|cause| explain(cause, &agent, Delivered::Yes, true))?;
         channel.finished = chunk.is_none();
         Ok(chunk.map(|chunk| (chunk, (channel, agent))))
     });
-    Ok(Answer {
-        head,
-        body: Body::streamed(length, stream::iter((!start.is_empty()).then_some(Ok(start))).chain(rest)),
-    })
+    let body = Body::streamed(length, stream::iter((!start.is_empty()).then_some(Ok(start))).chain(rest));
+    Ok(Response::Answer(Answer { head, body }))
+}
+
+/// Whether the sidecar at the other end is not connected, or frozen.
+pub async fn is_down(line: Line) -> bool {
+    let mut channel = Channel::calling(line, Instant::now() + KNOCK_TIMEOUT);
+    channel.finished = true;
+    channel.send(Frame::Knock, &mut Default::default()).is_ok() && channel.receive().await.is_err()
+}
+
+pub fn late(agent: &AgentId, delivered: Delivered) -> Error {
+    let message = format!("Agent \"{agent}\" did not answer before the timeout. Raise `timeout` to wait longer.");
+    ErrorCode::DeadlineExceeded.because(message).delivered(delivered)
 }
 
 /// `delivered` is what follows from how much was sent; `accepted` says whether the other sidecar ever spoke.
@@ -82,16 +103,12 @@ fn explain(cause: Break, agent: &AgentId, delivered: Delivered, accepted: bool) 
         Break::Failed(error) => error,
         Break::Gone => ErrorCode::AgentUnreachable.because("its sidecar is not connected"),
         Break::Broker(error) => Error::from(error).delivered(delivered),
-        Break::Late => {
-            let message =
-                format!("Agent \"{agent}\" did not answer before the timeout. Raise `timeout` to wait longer.");
-            ErrorCode::DeadlineExceeded.because(message).delivered(delivered)
-        }
+        Break::Late => late(agent, delivered),
         _ if delivered == Delivered::No => {
             ErrorCode::AgentUnreachable.because("its sidecar did not take the whole call")
         }
         _ if !accepted => ErrorCode::AgentUnreachable
-            .because(format!("The sidecar of \"{agent}\" does not answer. {unsure}"))
+            .because(format!("The sidecar of \"{agent}\" does not answer, or the broker does not. {unsure}"))
             .delivered(delivered),
         _ => ErrorCode::ConnectionLost
             .because(format!("Contact with the sidecar of \"{agent}\" was lost during the call. {unsure}"))

@@ -5,10 +5,10 @@
 use std::time::Duration;
 
 use prometheus::{
-    HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Registry, TextEncoder, core::Collector,
+    Gauge, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Registry, TextEncoder, core::Collector,
     histogram_opts, opts,
 };
-use reach_schemas::ErrorCode;
+use reach_schemas::{AgentId, ErrorCode};
 
 /// From a loopback hop to a long model run.
 const LATENCY_BUCKETS: [f64; 15] =
@@ -20,7 +20,13 @@ pub struct Metrics {
     call_duration: HistogramVec,
     retries: IntCounterVec,
     deliveries: IntCounterVec,
-    in_flight: IntGauge,
+    pub deliveries_in_flight: IntGauge,
+    settled: IntCounterVec,
+    redeliveries: IntCounter,
+    deduplicated: IntCounter,
+    queue_depth: IntGaugeVec,
+    queue_age: IntGauge,
+    storage_fill: Gauge,
     agents: IntGaugeVec,
     broker_connected: IntGauge,
     broker_reconnects: IntCounter,
@@ -29,7 +35,9 @@ pub struct Metrics {
 /// What is read when Prometheus asks, rather than counted as it happens.
 pub struct Snapshot {
     pub agents_by_state: Vec<(&'static str, usize)>,
-    pub deliveries_in_flight: usize,
+    pub queue_depths: Vec<(AgentId, u64)>,
+    pub oldest_task: Duration,
+    pub storage_fill: f64,
     pub broker_connected: bool,
     pub broker_reconnects: u64,
 }
@@ -53,16 +61,32 @@ impl Metrics {
             LATENCY_BUCKETS.to_vec()
         );
         let agents = opts!("reach_registry_agents", "Agents in the mesh, by state.");
-        let reconnects = IntCounter::new("reach_broker_reconnects_total", "Times the connection to NATS was restored.");
+        let depth = opts!("reach_task_queue_depth", "Queued and running tasks in the whole mesh.");
+        let total = |name, help| declare(&registry, IntCounter::new(name, help));
         Ok(Self {
             calls: counter("reach_calls_total", "Calls made through this sidecar.", by_outcome)?,
             call_duration: declare(&registry, HistogramVec::new(duration, &["agent", "capability"]))?,
             retries: counter("reach_retries_total", "Attempts after a call's first, by cause.", &["agent", "cause"])?,
             deliveries: counter("reach_deliveries_total", "Calls received for this sidecar's agents.", by_outcome)?,
-            in_flight: gauge("reach_deliveries_in_flight", "Calls that this sidecar's agents serve or have waiting.")?,
+            settled: counter("reach_tasks_settled_total", "Tasks that this sidecar settled.", &["status"])?,
+            redeliveries: total(
+                "reach_task_redeliveries_total",
+                "Tasks that came from their queue a second time or more.",
+            )?,
+            deduplicated: total("reach_deduplication_hits_total", "Calls that joined or replayed an earlier one.")?,
+            queue_depth: declare(&registry, IntGaugeVec::new(depth, &["agent"]))?,
+            queue_age: gauge("reach_task_queue_oldest_age_seconds", "Age of the oldest unsettled task in the mesh.")?,
+            storage_fill: declare(
+                &registry,
+                Gauge::new("reach_storage_fill_ratio", "Of task storage. New work is refused from 0.8."),
+            )?,
+            deliveries_in_flight: gauge(
+                "reach_deliveries_in_flight",
+                "Calls that this sidecar's agents serve or have waiting.",
+            )?,
             agents: declare(&registry, IntGaugeVec::new(agents, &["state"]))?,
             broker_connected: gauge("reach_broker_connected", "1 while connected to NATS.")?,
-            broker_reconnects: declare(&registry, reconnects)?,
+            broker_reconnects: total("reach_broker_reconnects_total", "Times the connection to NATS was restored.")?,
             registry,
         })
     }
@@ -81,12 +105,29 @@ impl Metrics {
         self.deliveries.with_label_values(&[agent, capability, outcome(failure)]).inc();
     }
 
+    pub fn count_settled(&self, status: &str) {
+        self.settled.with_label_values(&[status]).inc();
+    }
+
+    pub fn count_redelivery(&self) {
+        self.redeliveries.inc();
+    }
+
+    pub fn count_deduplicated(&self) {
+        self.deduplicated.inc();
+    }
+
     /// Prometheus's text format.
     pub fn render(&self, now: Snapshot) -> String {
         for (state, count) in now.agents_by_state {
             self.agents.with_label_values(&[state]).set(count as i64);
         }
-        self.in_flight.set(now.deliveries_in_flight as i64);
+        self.queue_depth.reset();
+        for (agent, depth) in now.queue_depths {
+            self.queue_depth.with_label_values(&[agent.as_str()]).set(depth as i64);
+        }
+        self.queue_age.set(now.oldest_task.as_secs() as i64);
+        self.storage_fill.set(now.storage_fill);
         self.broker_connected.set(now.broker_connected.into());
         self.broker_reconnects.inc_by(now.broker_reconnects.saturating_sub(self.broker_reconnects.get()));
         TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()

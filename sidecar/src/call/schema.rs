@@ -4,13 +4,16 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use jsonschema::{Validator, json::JsonText};
-use reach_schemas::{CapabilityName, ErrorCode, Result, strict::quoted};
+use reach_schemas::{
+    CapabilityName, ErrorCode, Result,
+    strict::{self, UniqueKeys, quoted},
+};
 use serde_json::Value;
 
 use crate::work::sized_work;
 
 pub struct InputSchema {
-    capability: CapabilityName,
+    pub capability: CapabilityName,
     validator: Validator<JsonText>,
 }
 
@@ -41,6 +44,8 @@ impl InputSchema {
 
     fn first_fault(&self, payload: &[u8]) -> Result<(), String> {
         let document = JsonText::parse(payload).map_err(|error| format!("it is not JSON ({error})"))?;
+        // Parsers disagree on which value of a repeated key counts, so the agent might see an unchecked one.
+        strict::from_json::<UniqueKeys>(payload)?;
         // Masked, since errors are logged and stored where payloads must not be.
         self.validator.validate(document.root()).map_err(|fault| match fault.instance_path().as_str() {
             "" => fault.masked_with("the payload").to_string(),

@@ -1,0 +1,186 @@
+//! Keeping tasks moving: a worker for each local instance that has some, and a sweep for those nobody pulls.
+//!
+//! All of it sleeps while no queue holds anything.
+
+mod duty;
+mod sweeper;
+mod worker;
+
+use std::{sync::Arc, time::Duration};
+
+use duty::Duties;
+use foldhash::{HashMap, HashSet};
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use reach_schemas::{AgentId, TaskId};
+use tokio::{
+    sync::{Notify, broadcast::error::RecvError},
+    time::{Instant, sleep},
+};
+
+use crate::{
+    bus::{BusError, Change, Notices, ServerTime},
+    hosting::Hosting,
+    registry::{InstanceId, Presence, parse_lease_key},
+    routing::Router,
+    tasks::{NOTICE_INTERVAL, SHARDS, WORK, shard_of},
+};
+
+/// How often queues that hold something are counted.
+const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct Dispatcher {
+    router: Arc<Router>,
+    hosting: Arc<Hosting>,
+    duties: Duties,
+    backlog: Mutex<Backlog>,
+    has_backlog: Notify,
+    workers: Mutex<HashSet<InstanceId>>,
+    /// The claims that the sweep is waiting out.
+    watched: Mutex<HashSet<TaskId>>,
+}
+
+#[derive(Default)]
+struct Backlog {
+    agents: HashMap<AgentId, Waiting>,
+    oldest: [Option<ServerTime>; SHARDS],
+    /// Notices may have been missed, so every queue must be counted.
+    is_unknown: bool,
+}
+
+/// An agent that has pointers, or lately had.
+struct Waiting {
+    depth: u64,
+    announced: Instant,
+    next_sweep: Instant,
+}
+
+impl Waiting {
+    fn new() -> Self {
+        Self { depth: 0, announced: Instant::now(), next_sweep: Instant::now() }
+    }
+}
+
+impl Dispatcher {
+    pub async fn start(router: Arc<Router>, hosting: Arc<Hosting>, retention: Duration) -> Result<Arc<Self>, BusError> {
+        let notices = router.bus.notices(WORK).await?;
+        let (backlog, has_backlog, workers, watched) = Default::default();
+        let duties = Duties::new(&router.bus);
+        let dispatcher = Arc::new(Self { router, hosting, duties, backlog, has_backlog, workers, watched });
+        dispatcher.forget_what_was_known();
+        tokio::spawn(dispatcher.clone().listen(notices));
+        tokio::spawn(dispatcher.clone().survey_while_needed());
+        tokio::spawn(dispatcher.clone().sweep_while_needed());
+        tokio::spawn(dispatcher.clone().remove_old_tasks(retention));
+        Ok(dispatcher)
+    }
+
+    /// Unsettled tasks by agent, and the age of the oldest.
+    pub fn queues(&self) -> (Vec<(AgentId, u64)>, Duration) {
+        let backlog = self.backlog.lock();
+        let oldest = backlog.oldest.iter().flatten().min().map(|oldest| self.router.bus.now().since(*oldest));
+        (
+            backlog.agents.iter().map(|(agent, waiting)| (agent.clone(), waiting.depth)).collect(),
+            oldest.unwrap_or_default(),
+        )
+    }
+
+    fn has_work(&self, agent: &AgentId) -> bool {
+        self.backlog.lock().agents.contains_key(agent)
+    }
+
+    fn forget_what_was_known(&self) {
+        self.backlog.lock().is_unknown = true;
+        self.has_backlog.notify_waiters();
+    }
+
+    async fn listen(self: Arc<Self>, mut notices: Notices) {
+        let mut changes = self.router.registry.changes();
+        loop {
+            tokio::select! {
+                notice = notices.next() => if let Some(agent) = str::from_utf8(&notice).ok().and_then(|id| id.parse::<AgentId>().ok()) {
+                    self.backlog.lock().agents.entry(agent.clone()).or_insert_with(Waiting::new).announced = Instant::now();
+                    self.has_backlog.notify_waiters();
+                    self.start_workers(&agent);
+                },
+                change = changes.recv() => match change {
+                    Ok(Change::Key(key)) => if let Some((agent, _)) = parse_lease_key(&key).filter(|(agent, _)| self.has_work(agent)) {
+                        // A registration enters the mirror just before its instance moves in.
+                        sleep(Duration::from_millis(1)).await;
+                        self.start_workers(&agent);
+                    },
+                    Ok(Change::Rebuilt) => self.forget_what_was_known(),
+                    Err(RecvError::Lagged(_)) => {}
+                    Err(RecvError::Closed) => return,
+                },
+            }
+        }
+    }
+
+    fn start_workers(self: &Arc<Self>, agent: &AgentId) {
+        for resident in self.hosting.residents_of(agent) {
+            if resident.presence() == Presence::Live && self.workers.lock().insert(resident.id) {
+                tokio::spawn(self.clone().work(resident));
+            }
+        }
+    }
+
+    async fn until_backlog(&self) {
+        loop {
+            let notified = self.has_backlog.notified();
+            if Some(self.backlog.lock()).is_some_and(|backlog| backlog.is_unknown || !backlog.agents.is_empty()) {
+                return self.router.bus.until_connected().await;
+            }
+            notified.await;
+        }
+    }
+
+    async fn survey_while_needed(self: Arc<Self>) {
+        loop {
+            self.until_backlog().await;
+            let shards: HashSet<_> = match &mut *self.backlog.lock() {
+                Backlog { is_unknown: is_unknown @ true, .. } => (*is_unknown = false, (0..SHARDS).collect()).1,
+                backlog => backlog.agents.keys().map(shard_of).collect(),
+            };
+            if join_all(shards.into_iter().map(|shard| self.survey(shard))).await.iter().any(Result::is_err) {
+                self.forget_what_was_known();
+            }
+            sleep(SURVEY_INTERVAL).await;
+        }
+    }
+
+    async fn survey(self: &Arc<Self>, shard: usize) -> Result<(), BusError> {
+        let asked = Instant::now();
+        let (depths, oldest) = self.router.tasks.depths(shard).await?;
+        let mut backlog = self.backlog.lock();
+        backlog.oldest[shard] = oldest;
+        let counted: HashMap<_, _> = depths.iter().cloned().collect();
+        // A pointer that follows a notice this closely gets no notice of its own.
+        backlog.agents.retain(|agent, waiting| {
+            let is_empty = !counted.contains_key(agent) && shard_of(agent) == shard;
+            waiting.depth *= u64::from(!is_empty);
+            !is_empty || asked < waiting.announced + NOTICE_INTERVAL * 3
+        });
+        for (agent, depth) in &depths {
+            backlog.agents.entry(agent.clone()).or_insert_with(Waiting::new).depth = *depth;
+        }
+        drop(backlog);
+        depths.iter().for_each(|(agent, _)| self.start_workers(agent));
+        self.has_backlog.notify_waiters();
+        Ok(())
+    }
+
+    async fn remove_old_tasks(self: Arc<Self>, retention: Duration) {
+        let interval = (retention / 10).clamp(Duration::from_millis(200), Duration::from_secs(600));
+        // Soon after the start too, or a mesh that runs only for minutes at a time would never be cleaned.
+        let mut pause = interval.min(Duration::from_secs(30));
+        loop {
+            sleep(std::mem::replace(&mut pause, interval)).await;
+            if self.duties.take("retention", interval * 2).await
+                && let Err(error) = self.router.tasks.remove_older_than(retention).await
+            {
+                tracing::warn!(%error, "cannot remove old tasks; will try again");
+            }
+        }
+    }
+}

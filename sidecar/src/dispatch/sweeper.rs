@@ -1,0 +1,130 @@
+//! The queues of agents that are gone, which nobody pulls: expiring, moving and failing what waits in them.
+
+use std::{sync::Arc, time::Duration};
+
+use foldhash::HashMap;
+use futures_util::future::join_all;
+use reach_schemas::{AgentId, AgentState, Result};
+use tokio::time::{Instant, sleep};
+
+use super::{Dispatcher, SURVEY_INTERVAL};
+use crate::{
+    call::Payload,
+    registry::{self, Instance},
+    routing::{Ask, Choice, choose},
+    tasks::{Duty, Lying, Record, Update, shard_of},
+};
+
+const TERM: Duration = Duration::from_secs(4);
+
+/// Of a long queue, only so many records are read in one pass unless their pointers give a reason to.
+const ALWAYS_READ: usize = 500;
+
+/// A queue rests this many times as long as its last pass took, so that a long one cannot occupy the broker.
+const REST_FACTOR: u32 = 10;
+
+impl Dispatcher {
+    pub(super) async fn sweep_while_needed(self: Arc<Self>) {
+        loop {
+            self.until_backlog().await;
+            sleep(SURVEY_INTERVAL / 2).await;
+            let due = |(agent, waiting): (&AgentId, &super::Waiting)| {
+                (waiting.depth > 0 && waiting.next_sweep <= Instant::now()).then(|| agent.clone())
+            };
+            let agents: Vec<_> = self.backlog.lock().agents.iter().filter_map(due).collect();
+            if agents.is_empty() || self.router.registry.is_settling() || !self.duties.take("sweep", TERM).await {
+                continue;
+            }
+            self.check_on_sidecars(&agents).await;
+            for agent in agents.iter().filter(|agent| self.live_instances(agent).is_empty()) {
+                let started = Instant::now();
+                if let Err(error) = self.sweep(agent).await {
+                    tracing::debug!(%agent, %error, "cannot sweep; will try again");
+                }
+                if let Some(waiting) = self.backlog.lock().agents.get_mut(agent) {
+                    waiting.next_sweep =
+                        Instant::now() + (started.elapsed() * REST_FACTOR).min(Duration::from_secs(60));
+                }
+            }
+        }
+    }
+
+    fn live_instances(&self, agent: &AgentId) -> Vec<Arc<Instance>> {
+        let (registry, now) = (&self.router.registry, self.router.registry.now());
+        registry
+            .directory()
+            .instances_of(agent)
+            .iter()
+            .filter(|instance| instance.state(now) == AgentState::Live)
+            .cloned()
+            .collect()
+    }
+
+    /// A killed sidecar's leases look live until their TTL, unless somebody knocks.
+    async fn check_on_sidecars(&self, agents: &[AgentId]) {
+        let mut by_sidecar = HashMap::<_, Vec<_>>::default();
+        for instance in agents.iter().flat_map(|agent| self.live_instances(agent)) {
+            by_sidecar.entry(instance.lease.sidecar).or_default().push(instance);
+        }
+        join_all(by_sidecar.values().map(|instances| self.router.check_on(instances))).await;
+    }
+
+    /// One pass over the queue of an agent, for as long as it has no live instance.
+    pub async fn sweep(self: &Arc<Self>, agent: &AgentId) -> Result<()> {
+        let (tasks, mut from, mut seen) = (&self.router.tasks, 0, 0);
+        while self.live_instances(agent).is_empty()
+            && let Some(lying) = tasks.pointer_from(shard_of(agent), Some(agent), from).await?
+        {
+            let copy = &lying.pointer.record.task;
+            let is_forgotten = self.router.registry.directory().instances_of(agent).is_empty();
+            if seen < ALWAYS_READ || is_forgotten || copy.terms.may_move || copy.is_overdue(self.router.bus.now()) {
+                self.tend(&lying).await?;
+            }
+            (from, seen) = (lying.revision + 1, seen + 1);
+        }
+        Ok(())
+    }
+
+    async fn tend(self: &Arc<Self>, lying: &Lying) -> Result<()> {
+        let tasks = &self.router.tasks;
+        match tasks.duty(&lying.pointer, lying.revision, false).await? {
+            Duty::Discard(_) => tasks.discard(lying).await?,
+            Duty::Watch(record) => {
+                let (dispatcher, id) = (self.clone(), record.task.id());
+                if self.watched.lock().insert(id) {
+                    tokio::spawn(async move {
+                        dispatcher.router.tasks.outlast(record).await;
+                        dispatcher.watched.lock().remove(&id);
+                    });
+                }
+            }
+            Duty::Offer(record) => {
+                if let Some(Update::Changed(_)) = self.find_a_future(record).await? {
+                    tasks.discard(lying).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Moves the task to a live provider if it may, or fails it if its agent was forgotten. Otherwise it waits on.
+    async fn find_a_future(&self, record: Record) -> Result<Option<Update>> {
+        let (tasks, registry, agent) = (&self.router.tasks, &self.router.registry, record.task.agent.clone());
+        let is_forgotten = || registry.directory().instances_of(&agent).is_empty();
+        if record.task.terms.may_move {
+            // The payload matters only to checks that the new provider's sidecar makes again.
+            let payload = Payload::new(Default::default()).await;
+            let choice = choose(&registry.directory(), &Ask::for_task(&record.task, &payload), &[], registry.now());
+            if let Choice::Try(other) | Choice::Wait(other) = choice
+                && (other.instance.state(registry.now()) == AgentState::Live || is_forgotten())
+            {
+                return Ok(Some(tasks.change(record, |task, _| task.moved(&agent, other.instance.agent())).await?));
+            }
+        }
+        if !is_forgotten() || registry.catch_up().await.map(|()| !is_forgotten())? {
+            return Ok(None);
+        }
+        let gone = registry::absent(&registry.directory(), &agent);
+        Ok(Some(tasks.change(record, |task, now| task.refused(gone.clone(), now)).await?))
+    }
+}

@@ -1,0 +1,168 @@
+//! Recorded calls at the caller's sidecar: submitting one, and following one to its result.
+
+use std::{sync::Arc, time::Duration};
+
+use reach_schemas::{Delivered, Error, ErrorCode, ErrorType, Result, TaskStatus};
+use tokio::time::{Instant, sleep};
+
+use super::{Ask, Candidate, Choice, Journey, Routed, Router, choose};
+use crate::{
+    bus::BusError,
+    call::Call,
+    registry,
+    tasks::{Record, Submitted, Task, Terms, not_found},
+    work::detached,
+};
+
+/// By then a living claim has stored its payload and published its pointer itself.
+const SECURED_WITHIN: Duration = Duration::from_millis(1500);
+
+impl Router {
+    /// An async call. Returns its task once that is stored, and whether an earlier call made it.
+    pub async fn submit(self: &Arc<Self>, call: &Call, terms: &Terms) -> Result<(Task, bool)> {
+        let mut journey = Journey::new(self, call);
+        let submitting = async {
+            let found = match self.admit(call).await {
+                Ok(candidate) => {
+                    journey.address(&candidate);
+                    let Candidate { instance, capability, .. } = candidate;
+                    let task = Task::new(
+                        terms.clone(),
+                        call.envelope.clone(),
+                        instance.agent().clone(),
+                        capability,
+                        self.bus.now(),
+                    );
+                    let (tasks, payload) = (self.tasks.clone(), call.payload.bytes.clone());
+                    // A caller who hangs up must not leave a record without its pointer.
+                    detached(async move { tasks.submit(task, &payload).await })
+                        .await
+                        .map_err(|error| unsure_if_outage(error, terms))?
+                }
+                // What was accepted before stays accepted.
+                Err(refusal) => Submitted::Repeat(self.tasks.current(terms.id).await.ok().flatten().ok_or(refusal)?),
+            };
+            match found {
+                Submitted::New(record) => Ok((record.task, false)),
+                Submitted::Repeat(record) => {
+                    let record = self.join(record, terms, true).await?;
+                    Ok((self.tasks.secure(record, &call.payload.bytes).await?.ok_or_else(not_found)?.task, true))
+                }
+            }
+        };
+        match submitting.await {
+            Ok(submitted) => {
+                journey.end(None);
+                Ok(submitted)
+            }
+            Err(error) => Err(journey.fail(error)),
+        }
+    }
+
+    /// Checks now what would refuse the task later, so that its caller hears of it.
+    async fn admit(&self, call: &Call) -> Result<Candidate> {
+        let ask = Ask::from(call);
+        let choice = match self.choose(&ask, &[]).await {
+            Ok(Choice::Refuse(error)) | Err(super::Impasse { error, .. }) if error.kind == ErrorType::Reachable => {
+                if error.code == ErrorCode::BrokerUnavailable {
+                    return Err(error);
+                }
+                // A task waits for an agent even when its lease has expired.
+                choose(&self.registry.directory(), &Ask { even_expired: true, ..ask }, &[], self.registry.now())
+            }
+            choice => choice.map_err(|impasse| impasse.error)?,
+        };
+        let candidate = match choice {
+            Choice::Try(candidate) | Choice::Wait(candidate) => candidate,
+            Choice::Refuse(error) => return Err(error),
+        };
+        if let Some(capability) = &candidate.capability {
+            candidate.instance.check_payload(capability, &call.payload.bytes).await?;
+        }
+        self.tasks.check_room(call.payload.bytes.len()).await?;
+        Ok(candidate)
+    }
+
+    /// A callback needs an agent to go to.
+    pub async fn check_callback(&self, call: &Call) -> Result<()> {
+        let Some(sender) = &call.envelope.sender.id else {
+            return Err(ErrorCode::BadRequest
+                .because("A callback goes to the sender's own endpoint: set `sender`, or use its token."));
+        };
+        let is_known = || !self.registry.directory().instances_of(sender).is_empty();
+        if is_known() || self.registry.catch_up().await.map(|()| is_known())? {
+            return Ok(());
+        }
+        let unknown = registry::absent(&self.registry.directory(), sender);
+        Err(ErrorCode::BadRequest.because(format!("A callback goes to the sender's own endpoint. {}", unknown.message)))
+    }
+
+    async fn join(&self, record: Record, terms: &Terms, is_repeat: bool) -> Result<Record> {
+        if !is_repeat && record.task.terms.fingerprint == terms.fingerprint {
+            return Ok(record);
+        }
+        self.tasks.repeat(record, terms).await.inspect(|_| self.metrics.count_deduplicated())
+    }
+
+    /// Waits for the result of a sync call that has a record.
+    pub(super) async fn follow(
+        &self,
+        call: &Call,
+        terms: &Terms,
+        is_repeat: bool,
+        journey: &mut Journey,
+    ) -> Result<Routed> {
+        let (mut watch, deadline) = (self.tasks.watch(terms.id).await?, journey.deadline());
+        let record = loop {
+            match self.tasks.current(terms.id).await {
+                Ok(found) => break found.ok_or_else(not_found)?,
+                Err(outage) if Instant::now() >= deadline => return Err(unsure(outage.into(), Some(terms))),
+                Err(_) => sleep(Duration::from_millis(100)).await,
+            }
+        };
+        let is_replay = is_repeat && !record.task.was_only_refused();
+        let mut task = self.join(record, terms, is_repeat).await?.task;
+        task = watch.until_settled(task, deadline.min(Instant::now() + SECURED_WITHIN)).await?;
+        // Whoever recorded it may have died before it had a pointer. Not before that is mended is it promised.
+        while !task.is_settled() {
+            let securing = async {
+                self.tasks.secure(self.tasks.load(terms.id).await?.ok_or(BusError::Missing)?, &call.payload.bytes).await
+            };
+            match securing.await {
+                Ok(_) => break,
+                Err(outage) if Instant::now() >= deadline => return Err(unsure(outage.into(), Some(terms))),
+                Err(_) => task = watch.until_settled(task, deadline.min(Instant::now() + SECURED_WITHIN)).await?,
+            }
+        }
+        task = watch.until_settled(task, deadline).await?;
+
+        let replay_of = is_replay.then(|| task.envelope.context.trace_id.clone());
+        match self.tasks.answer(&task).unwrap_or_else(|| Err(still_going(&task))) {
+            Ok(answer) => Ok(Routed { agent: task.agent, answer, replay_of }),
+            Err(error) => Err(error.with(|facts| facts.replayed = (is_replay && task.is_settled()).then_some(true))),
+        }
+    }
+}
+
+fn still_going(task: &Task) -> Error {
+    let message = format!(
+        "The call is still {} after the timeout, and goes on. Ask with GET /v1/tasks/{}?wait=30, or repeat it with the same request_id.",
+        task.status().as_str(),
+        task.id()
+    );
+    let mut error = task.described(ErrorCode::DeadlineExceeded.because(message));
+    error.delivered = if task.status() == TaskStatus::Running { Delivered::Yes } else { Delivered::Unknown };
+    error
+}
+
+/// For a recorded call that may or may not have been stored. Repeating it is safe either way.
+pub(super) fn unsure(mut error: Error, terms: Option<&Terms>) -> Error {
+    (error.delivered, error.retryable) = (Delivered::Unknown, true);
+    error.message.push_str(" Repeat the call with the same request_id: it will not run twice.");
+    error.with(|facts| facts.task_id = terms.map(|terms| terms.id))
+}
+
+fn unsure_if_outage(error: BusError, terms: &Terms) -> Error {
+    let error = Error::from(error);
+    if error.code == ErrorCode::BrokerUnavailable { unsure(error, Some(terms)) } else { error }
+}

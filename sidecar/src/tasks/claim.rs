@@ -1,0 +1,243 @@
+//! The right to run a task: taken by compare-and-set, renewed while it runs, and lost only by falling silent.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use reach_schemas::{Delivered, ErrorCode, TaskStatus};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Content, Ending, Outcome, Record, State, Task, Tasks, Update};
+use crate::{
+    bus::{BusError, ServerTime},
+    call::AnswerHead,
+    retry::Backoff,
+    telemetry::Written,
+};
+
+/// A sync call that still runs by then gets its payload stored and a pointer, and so outlives both sidecars.
+const FIRST_RENEWAL: Duration = Duration::from_secs(1);
+const RENEWAL_INTERVAL: Duration = Duration::from_millis(1500);
+
+/// A claim is dead once this many looks in a row, a second apart, were answered at once and showed no renewal.
+/// Counting looks and not time keeps an outage or a pause of the broker from passing for the holder's death.
+const LOOKS_UNTIL_DEAD: u32 = 6;
+const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct Claim {
+    tasks: Arc<Tasks>,
+    record: Record,
+    token: u64,
+    /// Of a sync call whose payload is not stored yet.
+    unstored_payload: Option<Bytes>,
+    payload: Option<Content>,
+    pointer: Option<u64>,
+}
+
+/// A run's end, as stored.
+pub struct Ended {
+    pub task: Task,
+    /// Resolves when a settled task is in the index.
+    pub listed: Option<Written>,
+}
+
+impl Tasks {
+    /// Records a sync call as running. `None` if its key has a record already.
+    pub async fn start(self: &Arc<Self>, task: Task, payload: Bytes) -> Result<Option<Claim>, BusError> {
+        let token = rand::random();
+        let Some(running) = task.claimed(token, None) else { return Ok(None) };
+        let record = self.write(running, 0).await?;
+        Ok(record.map(|record| Claim {
+            tasks: self.clone(),
+            record,
+            token,
+            unstored_payload: Some(payload),
+            payload: None,
+            pointer: None,
+        }))
+    }
+
+    /// Claims the queued task exactly as `record` shows it. `None` if it has changed since.
+    pub async fn claim(self: &Arc<Self>, record: Record, pointer: u64) -> Result<Option<Claim>, BusError> {
+        let token = rand::random();
+        let Some(running) = record.task.claimed(token, Some(pointer)) else { return Ok(None) };
+        let record = self.write(running, record.revision).await?;
+        Ok(record.map(|record| Claim {
+            tasks: self.clone(),
+            record,
+            token,
+            unstored_payload: None,
+            payload: None,
+            pointer: Some(pointer),
+        }))
+    }
+
+    /// Returns when the run that `record` shows is over, and ends it if its holder has died.
+    pub async fn outlast(&self, record: Record) {
+        let State::Running { claim, beats: mut last_beats } = record.task.state else { return };
+        let (id, mut silent_looks) = (record.task.id(), 0);
+        let Ok(mut changes) = self.bus.notices(&super::records::topic(id)).await else { return };
+        loop {
+            let (link, was_told) = (self.bus.link(), timeout(LOOK_INTERVAL, changes.next()).await.is_ok());
+            let asked = Instant::now();
+            let record = match self.load(id).await {
+                Ok(Some(record)) if record.task.is_held_by(claim) => record,
+                Ok(_) => return,
+                Err(_) => {
+                    silent_looks = 0;
+                    continue;
+                }
+            };
+            let State::Running { beats, .. } = record.task.state else { return };
+            let was_clear =
+                asked.elapsed() < LOOK_INTERVAL && link.connected && link.reconnects == self.bus.link().reconnects;
+            silent_looks = if beats == last_beats && was_clear && !was_told { silent_looks + 1 } else { 0 };
+            last_beats = beats;
+            if silent_looks >= LOOKS_UNTIL_DEAD {
+                let message = format!(
+                    "The sidecar of \"{}\" stopped during the run. Retry the task if it is safe to.",
+                    record.task.agent
+                );
+                let lost = Ending::cut_short(&ErrorCode::ConnectionLost.because(message).delivered(Delivered::Unknown));
+                let is_still_silent =
+                    |task: &Task| matches!(task.state, State::Running { beats: now, .. } if now == beats);
+                let _ = self
+                    .change(record, |task, now| is_still_silent(&task).then_some(task)?.ended(claim, lost.clone(), now))
+                    .await;
+                return;
+            }
+        }
+    }
+
+    /// Runs `write` until the broker has taken it or has refused it for good.
+    async fn insist<T, F: Future<Output = Result<T, BusError>>>(&self, write: impl Fn() -> F) -> Result<T, BusError> {
+        let mut backoff = None;
+        loop {
+            match write().await {
+                Err(final_refusal @ (BusError::Full | BusError::TooLarge(_))) => return Err(final_refusal),
+                Err(_) => {
+                    sleep(backoff.get_or_insert_with(|| Backoff::up_to(Duration::from_millis(500))).next_delay()).await
+                }
+                done => return done,
+            }
+        }
+    }
+
+    /// The outcome that keeps an agent's answer, or that says it could not be kept.
+    pub async fn keep_answer(&self, id: reach_schemas::TaskId, head: AnswerHead, body: &Bytes) -> Outcome {
+        match self.insist(|| self.store_result(id, body)).await {
+            Ok(content) => Outcome::Answered(head, content),
+            Err(cause) => result_lost(cause),
+        }
+    }
+}
+
+pub fn result_lost(cause: impl std::fmt::Display) -> Outcome {
+    let message = format!(
+        "The agent finished, but its answer could not be stored: {cause}. The call is not run again by itself."
+    );
+    Outcome::failed(&ErrorCode::ResultLost.because(message).delivered(Delivered::Yes))
+}
+
+impl Claim {
+    pub fn task(&self) -> &Task {
+        &self.record.task
+    }
+
+    /// Does `work` and renews the claim meanwhile. `None` if the task was cancelled or given away.
+    pub async fn hold<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
+        let renewing = async {
+            sleep(FIRST_RENEWAL).await;
+            Box::pin(self.keep_renewing()).await;
+        };
+        tokio::select! {
+            biased;
+            done = work => Some(done),
+            () = renewing => None,
+        }
+    }
+
+    async fn keep_renewing(&mut self) {
+        let token = self.token;
+        loop {
+            // An outage never ends a run: nobody can take the claim during one either.
+            let pause = match timeout(RENEWAL_INTERVAL, self.store(|task, _| task.renewed(token))).await {
+                Ok(Ok(false)) => return,
+                Ok(Ok(true)) => RENEWAL_INTERVAL,
+                _ => Duration::from_millis(200),
+            };
+            if self.pointer.is_none() && self.secure().await.is_ok() {
+                continue;
+            }
+            sleep(pause).await;
+        }
+    }
+
+    /// Gives a sync call what an async one has from the start: a stored payload and a pointer.
+    async fn secure(&mut self) -> Result<(), BusError> {
+        self.store_payload().await?;
+        let token = self.token;
+        if self.store(|task, _| task.renewed(token)).await? {
+            self.pointer = Some(self.tasks.enqueue(&self.record).await?);
+        }
+        Ok(())
+    }
+
+    async fn store_payload(&mut self) -> Result<(), BusError> {
+        if let Some(payload) = &self.unstored_payload {
+            self.payload = Some(self.tasks.store_payload(self.record.task.id(), payload).await?);
+            self.unstored_payload = None;
+        }
+        Ok(())
+    }
+
+    /// Whether the step applied. Either way, the record is then as the broker has it.
+    async fn store(&mut self, step: impl Fn(Task, ServerTime) -> Option<Task>) -> Result<bool, BusError> {
+        let completed = |mut task: Task, now| {
+            task.payload = task.payload.or(self.payload.clone());
+            task.pointer = task.pointer.into_iter().chain(self.pointer).min();
+            step(task, now)
+        };
+        let update = self.tasks.store_change(self.record.clone(), completed).await?;
+        let applied = matches!(update, Update::Changed(_));
+        if let Some(record) = update.record() {
+            self.record = record;
+        }
+        Ok(applied)
+    }
+
+    /// Stores how the run ended, however long the broker takes to come back.
+    pub async fn end(mut self, mut ending: Ending) -> Ended {
+        let mut backoff = None;
+        loop {
+            match self.try_to_end(&ending).await {
+                Ok(listed) => return Ended { task: self.record.task, listed },
+                Err(cause @ (BusError::Full | BusError::TooLarge(_))) => {
+                    (self.unstored_payload, self.payload) = (None, None);
+                    if matches!(ending, Ending::Final(Outcome::Answered(..))) {
+                        ending = Ending::Final(result_lost(cause));
+                    }
+                }
+                Err(_) => {}
+            }
+            sleep(backoff.get_or_insert_with(|| Backoff::up_to(Duration::from_millis(500))).next_delay()).await;
+        }
+    }
+
+    async fn try_to_end(&mut self, ending: &Ending) -> Result<Option<Written>, BusError> {
+        if !matches!(ending, Ending::Final(Outcome::Answered(head, _)) if head.failure().is_none()) {
+            Box::pin(self.store_payload()).await?;
+        }
+        let token = self.token;
+        self.store(|task, now| task.ended(token, ending.clone(), now)).await?;
+        // This also follows a write that seemed to fail and did not. Doing it twice is harmless.
+        match self.record.task.status() {
+            TaskStatus::Running | TaskStatus::Cancelled => Ok(None),
+            TaskStatus::Queued if self.pointer.is_some() => {
+                self.tasks.announce(&self.record.task).await;
+                Ok(None)
+            }
+            TaskStatus::Queued => Box::pin(self.tasks.enqueue(&self.record)).await.map(|_| None),
+            _ => self.tasks.conclude(&self.record.task, self.pointer.is_some()).await.map(Some),
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! Recorded calls: their records, queues, claims and results. docs/architecture.md has the rules that keep them safe.
+
+mod blobs;
+mod claim;
+mod listing;
+mod queue;
+mod records;
+mod retention;
+mod room;
+mod task;
+mod view;
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+pub use claim::{Claim, Ended, result_lost};
+use foldhash::HashSet;
+pub use listing::Selection;
+use parking_lot::Mutex;
+pub use queue::{Duty, Lying, NOTICE_INTERVAL, Pointer, SHARDS, WORK, shard_of};
+use reach_schemas::{AgentId, ErrorCode, RequestId, Result, TaskId};
+pub use records::{Record, Update, not_found};
+use room::Bounded;
+pub use task::*;
+use tokio::time::Instant;
+
+use crate::{
+    access::{Sender, Tokens, Trust},
+    bus::{Bus, BusError, Capacity, Kind, Store, StoreSpec},
+    call::Envelope,
+    digest::digest,
+    stored::to_json,
+    telemetry::{Journal, Metrics, Written},
+    work::sized_work,
+};
+
+pub const DEFAULT_EXPIRY: Duration = Duration::from_secs(86_400);
+pub const DEFAULT_MAX_ATTEMPTS: u32 = 5;
+
+/// Half for records and half for blobs.
+const DEFAULT_STORAGE: u64 = 8 << 30;
+
+pub struct Tasks {
+    bus: Bus,
+    tokens: Arc<Tokens>,
+    metrics: Arc<Metrics>,
+    records: Bounded,
+    blobs: Bounded,
+    queues: [Store; SHARDS],
+    /// Each settled task and its generation, under its status and owner.
+    settled: Arc<Journal<(TaskId, u32)>>,
+    /// The agents whose work was announced lately, and since when.
+    announced: Mutex<(Instant, HashSet<AgentId>)>,
+}
+
+pub enum Submitted {
+    New(Record),
+    /// Its key has this record already.
+    Repeat(Record),
+}
+
+impl Tasks {
+    pub fn new(bus: &Bus, tokens: Arc<Tokens>, metrics: Arc<Metrics>, max_storage: Option<u64>) -> Arc<Self> {
+        let capacity =
+            max_storage.map_or(Capacity::Preferably(DEFAULT_STORAGE / 2), |bytes| Capacity::Exactly(bytes / 2));
+        let bounded = |name, kind| Bounded::new(Store::new(bus, StoreSpec { capacity, ..StoreSpec::new(name, kind) }));
+        Arc::new(Self {
+            bus: bus.clone(),
+            tokens,
+            metrics,
+            records: bounded("tasks", Kind::Bucket),
+            blobs: bounded("blobs", Kind::Shelf),
+            queues: std::array::from_fn(|shard| Store::new(bus, StoreSpec::new(format!("queue{shard}"), Kind::Queue))),
+            settled: Journal::start(Store::new(bus, StoreSpec::new("settled", Kind::Shelf)), Duration::from_millis(20)),
+            announced: Mutex::new((Instant::now(), HashSet::default())),
+        })
+    }
+
+    pub fn bus(&self) -> &Bus {
+        &self.bus
+    }
+
+    /// How full the fuller of its stores is, from 0 to 1.
+    pub fn fill(&self) -> f64 {
+        self.records.fill().max(self.blobs.fill())
+    }
+
+    /// Stores what is still waiting to enter the index.
+    pub async fn flush(&self) {
+        self.settled.flush().await;
+    }
+
+    /// A key counts for one sender, and apart for a caller that only claims that sender's name.
+    pub async fn id_for(&self, sender: &Sender, key: &RequestId) -> Result<TaskId, BusError> {
+        let name = sender.id.as_ref().map_or("", AgentId::as_str);
+        let salt = self.tokens.salt().await?.to_be_bytes();
+        Ok(TaskId(digest(&[&salt, &[sender.is_verified().into()], name.as_bytes(), key.as_str().as_bytes()])))
+    }
+
+    /// Stores a new task and its pointer. Only when this returns is the task promised.
+    pub async fn submit(&self, mut task: Task, payload: &Bytes) -> Result<Submitted, BusError> {
+        let id = task.id();
+        task.payload = Some(self.store_payload(id, payload).await?);
+        match self.write(task, 0).await? {
+            Some(record) => self.enqueue(&record).await.map(|_| Submitted::New(record)),
+            None => self.current(id).await?.map(Submitted::Repeat).ok_or(BusError::Missing),
+        }
+    }
+
+    /// Checks that a call which found a record under its key is the same call, and revives one that was only refused.
+    pub async fn repeat(&self, record: Record, terms: &Terms) -> Result<Record> {
+        if record.task.terms.fingerprint != terms.fingerprint {
+            let message = "This request_id was already used for a call with another target, capability or payload. \
+                Use a new request_id for a new call.";
+            return Err(ErrorCode::RequestIdConflict.because(message));
+        }
+        let revived =
+            |task: Task, now| task.was_only_refused().then(|| Task { terms: terms.clone(), ..task })?.reopened(now);
+        self.change(record, revived).await?.record().ok_or_else(not_found)
+    }
+
+    /// What the one who settled a task does next. `is_awaited` is false when only its own caller can be waiting.
+    async fn conclude(&self, task: &Task, is_awaited: bool) -> Result<Written, BusError> {
+        if is_awaited {
+            self.announce(task).await;
+        }
+        let listed = self.follow_up(task).await?;
+        self.metrics.count_settled(task.status().as_str());
+        Ok(listed)
+    }
+
+    /// What must be stored before a settled task's pointer may go. Doing it twice is harmless.
+    async fn follow_up(&self, task: &Task) -> Result<Written, BusError> {
+        if let (true, Some(sender)) = (task.terms.callback, &task.envelope.sender.id) {
+            Box::pin(self.submit_callback(task, sender)).await?;
+        }
+        Ok(self.index(task))
+    }
+
+    /// A callback is a task like any other, so it waits for the sender and survives restarts.
+    async fn submit_callback(&self, task: &Task, to: &AgentId) -> Result<(), BusError> {
+        let id = TaskId(digest(&[&task.id().0.to_be_bytes(), &task.generation.to_be_bytes()]));
+        if let Some(existing) = self.load(id).await? {
+            let has_started = existing.task.attempts > 0 || existing.task.is_settled();
+            return if has_started { Ok(()) } else { self.enqueue(&existing).await.map(drop) };
+        }
+        let view = match self.view(task).await {
+            Err(outage) if outage.code == ErrorCode::BrokerUnavailable => return Err(BusError::NoAnswer),
+            view => view.unwrap_or_else(|_| task.summary()),
+        };
+        let size = view.reply.as_ref().map_or(0, |reply| reply.get().len());
+        let payload = sized_work(size, move || to_json(&view)).await.into();
+        let trust = if self.tokens.is_protected(&task.agent) { Trust::Agent } else { Trust::Unverified };
+        let envelope = Envelope {
+            sender: Sender { id: Some(task.agent.clone()), trust },
+            content_type: Some("application/json".into()),
+            ..task.envelope.clone()
+        };
+        let terms = Terms {
+            id,
+            fingerprint: 0,
+            may_move: false,
+            callback: false,
+            run_timeout: None,
+            expires_in: DEFAULT_EXPIRY,
+            max_attempts: DEFAULT_MAX_ATTEMPTS,
+        };
+        let mut callback = Task::new(terms, envelope, to.clone(), None, self.bus.now());
+        callback.result_for = Some(task.envelope.sender.clone());
+        match self.submit(callback.clone(), &payload).await {
+            // The sender can still fetch a result that there is no room to copy.
+            Err(BusError::Full) => self.submit(callback, &to_json(&task.summary()).into()).await.map(drop),
+            submitted => submitted.map(drop),
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Pointers: the messages that say an agent has a task to look at.
+//!
+//! Every unsettled task that anyone was promised has one. The record decides what a pointer means, so a duplicate
+//! or a stale one does no harm.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use reach_schemas::AgentId;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use super::{Content, Record, State, Task, Tasks, Update};
+use crate::{
+    bus::{BusError, Puller, ServerTime, Store, key_token, name_in_key},
+    digest::digest,
+    stored,
+    telemetry::Written,
+};
+
+/// Each consumer slows every publish to its stream, so agents are spread over several.
+pub const SHARDS: usize = 16;
+
+/// The topic of notices that an agent has work.
+pub const WORK: &str = "work";
+
+/// Listeners keep looking for longer than this after a notice.
+pub const NOTICE_INTERVAL: Duration = Duration::from_millis(500);
+
+/// A pointer carries a payload up to this size, which spares the worker a read.
+const LARGEST_CARRIED: usize = 4096;
+
+/// The record as it was when the pointer was published.
+#[derive(Serialize, Deserialize)]
+pub struct Pointer {
+    pub record: Record,
+    is_whole: bool,
+}
+
+/// A pointer where it lies in its queue.
+pub struct Lying {
+    pub pointer: Pointer,
+    pub revision: u64,
+    pub published: ServerTime,
+}
+
+/// What the holder of a pointer has to do.
+pub enum Duty {
+    /// Once this says that the task, if it has settled, is in the index.
+    Discard(Written),
+    /// Somebody claims to run it. Take over if they have died.
+    Watch(Record),
+    Offer(Record),
+}
+
+pub fn shard_of(agent: &AgentId) -> usize {
+    digest(&[agent.as_str().as_bytes()]) as usize % SHARDS
+}
+
+impl Pointer {
+    pub fn decode(value: &[u8]) -> Option<Self> {
+        stored::unpack(value)
+    }
+}
+
+impl Tasks {
+    fn queue_of(&self, agent: &AgentId) -> &Store {
+        &self.queues[shard_of(agent)]
+    }
+
+    /// Publishes a pointer, and returns its revision.
+    pub(super) async fn enqueue(&self, record: &Record) -> Result<u64, BusError> {
+        let mut pointer = Pointer { record: record.clone(), is_whole: true };
+        if matches!(&record.task.payload, Some(Content::Inline(payload)) if payload.len() > LARGEST_CARRIED) {
+            (pointer.record.task.payload, pointer.is_whole) = (None, false);
+        }
+        let agent = &record.task.agent;
+        let revision = self.queue_of(agent).put(&key_token(agent.as_str()), stored::pack(&pointer)).await?;
+        if self.is_notice_due(agent) {
+            self.bus.announce(WORK, Bytes::copy_from_slice(agent.as_str().as_bytes())).await;
+        }
+        Ok(revision)
+    }
+
+    fn is_notice_due(&self, agent: &AgentId) -> bool {
+        let (since, announced) = &mut *self.announced.lock();
+        if since.elapsed() > NOTICE_INTERVAL {
+            *since = Instant::now();
+            announced.clear();
+        }
+        announced.insert(agent.clone())
+    }
+
+    pub async fn puller(&self, agent: &AgentId) -> Result<Puller, BusError> {
+        self.queue_of(agent).puller(&key_token(agent.as_str())).await
+    }
+
+    /// The agents of a shard that have pointers, and how many; and when its oldest was published.
+    pub async fn depths(&self, shard: usize) -> Result<(Vec<(AgentId, u64)>, Option<ServerTime>), BusError> {
+        let counts = self.queues[shard].counts().await?.into_iter();
+        let depths: Vec<_> = counts.filter_map(|(key, count)| Some((name_in_key(&key).parse().ok()?, count))).collect();
+        let oldest = if depths.is_empty() { None } else { self.queues[shard].next(0, ">").await? };
+        Ok((depths, oldest.map(|oldest| oldest.time)))
+    }
+
+    /// The first pointer from revision `from` on in a shard, or only among those of `agent`.
+    pub async fn pointer_from(
+        &self,
+        shard: usize,
+        agent: Option<&AgentId>,
+        mut from: u64,
+    ) -> Result<Option<Lying>, BusError> {
+        let filter = agent.map_or(">".into(), |agent| key_token(agent.as_str()));
+        while let Some(found) = self.queues[shard].next(from, &filter).await? {
+            match Pointer::decode(&found.value) {
+                Some(pointer) => return Ok(Some(Lying { pointer, revision: found.revision, published: found.time })),
+                None => from = found.revision + 1,
+            }
+        }
+        Ok(None)
+    }
+
+    pub async fn discard(&self, lying: &Lying) -> Result<(), BusError> {
+        self.queue_of(&lying.pointer.record.task.agent).remove(lying.revision).await
+    }
+
+    /// Finishes whatever the pointer's last holder may have left undone, and says what remains.
+    ///
+    /// With `trust_copy`, a queued task is offered without a read. The claim then fails if the copy was stale.
+    pub async fn duty(&self, pointer: &Pointer, revision: u64, trust_copy: bool) -> Result<Duty, BusError> {
+        let copy = &pointer.record;
+        let is_fresh = matches!(copy.task.state, State::Queued { .. }) && !copy.task.is_overdue(self.bus.now());
+        if trust_copy && pointer.is_whole && is_fresh {
+            return Ok(Duty::Offer(copy.clone()));
+        }
+        let Some(record) = self.current(copy.task.id()).await? else { return Ok(Duty::Discard(Written::needless())) };
+        let task = &record.task;
+        Ok(match task.state {
+            State::Settled { .. } => Duty::Discard(self.follow_up(task).await?),
+            _ if task.generation != copy.task.generation => {
+                self.enqueue(&record).await?;
+                Duty::Discard(Written::needless())
+            }
+            _ if task.pointer.is_some_and(|oldest| oldest < revision) => Duty::Discard(Written::needless()),
+            State::Running { .. } => Duty::Watch(record),
+            State::Queued { .. } => Duty::Offer(record),
+        })
+    }
+
+    /// Makes sure that an unsettled task will finish: stores its payload if it has none, and publishes a pointer.
+    pub async fn secure(&self, record: Record, payload: &Bytes) -> Result<Option<Record>, BusError> {
+        let content = match record.task.payload {
+            Some(_) => None,
+            None => Some(self.store_payload(record.task.id(), payload).await?),
+        };
+        // Written even when nothing changes: retention expects a record to be no older than its pointer.
+        let with_payload = |task: Task, _| {
+            (!task.is_settled()).then(|| Task { payload: task.payload.clone().or(content.clone()), ..task })
+        };
+        let update = self.store_change(record, with_payload).await?;
+        if let Update::Changed(record) = &update {
+            self.enqueue(record).await?;
+        }
+        Ok(update.record())
+    }
+}

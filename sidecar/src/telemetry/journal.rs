@@ -1,0 +1,116 @@
+//! An append-only list of small entries, written in batches so that each costs the broker next to nothing.
+
+use std::{marker::PhantomData, sync::Arc, time::Duration};
+
+use foldhash::HashMap;
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::{
+    sync::{Notify, watch},
+    time::sleep,
+};
+
+use crate::{
+    bus::{BusError, ServerTime, Store},
+    stored::PACKED_VERSION,
+};
+
+/// Fits the smallest `max_payload` in use.
+const FULL_BATCH: usize = 48 * 1024;
+
+/// While the broker is away, entries beyond this many bytes are dropped.
+const MOST_UNWRITTEN: usize = 4 << 20;
+
+pub struct Journal<T> {
+    store: Store,
+    pending: Mutex<Pending>,
+    has_entries: Notify,
+    entries: PhantomData<fn(T)>,
+}
+
+#[derive(Default)]
+struct Pending {
+    batches: HashMap<String, Vec<Vec<u8>>>,
+    size: usize,
+    outcome: watch::Sender<Option<Result<(), BusError>>>,
+}
+
+/// Tells whether an entry was stored. Most writers need not ask.
+pub struct Written(watch::Receiver<Option<Result<(), BusError>>>);
+
+impl Written {
+    /// For when there was nothing to write.
+    pub fn needless() -> Self {
+        Self(watch::channel(Some(Ok(()))).1)
+    }
+
+    pub async fn stored(mut self) -> Result<(), BusError> {
+        let outcome = self.0.wait_for(Option::is_some).await.ok().and_then(|outcome| outcome.clone());
+        outcome.unwrap_or(Err(BusError::Disconnected))
+    }
+}
+
+impl<T: Serialize + DeserializeOwned + 'static> Journal<T> {
+    /// An entry waits up to `delay` for others to join it.
+    pub fn start(store: Store, delay: Duration) -> Arc<Self> {
+        let journal =
+            Arc::new(Self { store, pending: Mutex::default(), has_entries: Notify::new(), entries: PhantomData });
+        let writer = journal.clone();
+        tokio::spawn(async move {
+            loop {
+                writer.has_entries.notified().await;
+                sleep(delay).await;
+                writer.store.bus().until_connected().await;
+                writer.flush().await;
+            }
+        });
+        journal
+    }
+
+    pub fn append(&self, key: String, entry: &T) -> Written {
+        let Pending { batches, size, outcome } = &mut *self.pending.lock();
+        if *size >= MOST_UNWRITTEN {
+            return Written(watch::channel(None).1);
+        }
+        if *size == 0 {
+            self.has_entries.notify_one();
+        }
+        let batches = batches.entry(key).or_default();
+        let batch = batches.pop_if(|batch| batch.len() < FULL_BATCH).unwrap_or_else(|| vec![PACKED_VERSION]);
+        let before = batch.len();
+        let batch = postcard::to_extend(entry, batch).expect("our types serialize");
+        *size += batch.len() - before;
+        batches.push(batch);
+        Written(outcome.subscribe())
+    }
+
+    pub async fn flush(&self) {
+        let Pending { batches, outcome, .. } = std::mem::take(&mut *self.pending.lock());
+        let writes = batches.into_iter().map(async |(key, batches)| {
+            for batch in batches {
+                self.store.put(&key, batch.into()).await?;
+            }
+            Ok(())
+        });
+        outcome.send_replace(Some(join_all(writes).await.into_iter().collect()));
+    }
+
+    /// The last batch below revision `before` whose key matches: its revision, and its entries from oldest to newest.
+    pub async fn batch_before(&self, mut before: u64, filter: &str) -> Result<Option<(u64, Vec<T>)>, BusError> {
+        if before == u64::MAX {
+            self.flush().await;
+            before = self.store.state().await?.last_seq + 1;
+        }
+        Ok(self.store.previous(before, filter).await?.map(|batch| (batch.revision, entries_of(&batch.value))))
+    }
+
+    pub async fn remove_older_than(&self, time: ServerTime) -> Result<(), BusError> {
+        self.store.purge_below(self.store.first_revision_since(time).await?).await
+    }
+}
+
+fn entries_of<T: DeserializeOwned>(batch: &[u8]) -> Vec<T> {
+    let mut rest = batch.strip_prefix(&[PACKED_VERSION]).unwrap_or_default();
+    std::iter::from_fn(|| postcard::take_from_bytes(rest).ok().map(|(entry, after)| (rest = after, entry).1)).collect()
+}

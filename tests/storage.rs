@@ -1,0 +1,115 @@
+//! Large bodies of recorded calls, retention, and full storage.
+
+use crate::support::*;
+
+/// A mesh whose server shows its JetStream state over HTTP.
+async fn watched_mesh(more_config: &str) -> (Mesh, Caller) {
+    let address = format!("127.0.0.1:{}", free_port());
+    (Mesh::on(Nats::start(&format!("http: \"{address}\"\n{more_config}")).await), Caller::at(&address))
+}
+
+async fn stored_messages(monitor: &Caller, store: &str) -> u64 {
+    let state = monitor.get("/jsz?accounts=true&streams=true").await.ok();
+    let streams = state["account_details"][0]["stream_detail"].as_array().unwrap();
+    let matching = streams.iter().filter(|stream| stream["name"].as_str().unwrap().contains(store));
+    matching.map(|stream| stream["state"]["messages"].as_u64().unwrap()).sum()
+}
+
+#[tokio::test]
+async fn large_bodies_pass_on_every_recorded_path() {
+    let mesh = Mesh::on(Nats::start("max_payload: 65536").await);
+    let (near, far) = (mesh.sidecar().await, mesh.sidecar().await);
+    let (agent, sender) = (far.echo("worker").await, near.echo("sender").await);
+
+    for (runs, size) in (1..).zip([24_576, 65_535, 65_536, 65_537, 3_000_000]) {
+        let bytes = noise(size);
+        for _ in 0..2 {
+            assert!(
+                near.post(&format!("/v1/call?target=worker&request_id={size}"), bytes.clone()).await.is(200).body
+                    == bytes
+            );
+        }
+        let text = json!("é".repeat(size / 2));
+        let task =
+            near.submit(json!({"target": "worker", "sender": "sender", "callback": true, "payload": text})).await;
+        assert!(near.settled(&task).await["reply"] == text, "{size}");
+        sender.until_runs(runs).await;
+        assert!(serde_json::from_slice::<Value>(&sender.last().body).unwrap()["reply"] == text, "{size}");
+        assert_eq!(agent.runs(), 2 * runs);
+    }
+}
+
+#[tokio::test]
+async fn retention_counts_from_settlement_and_takes_blobs_along() {
+    let (mesh, monitor) = watched_mesh("").await;
+    let sidecar = mesh.sidecar_with(&["--retention", "2s"]).await;
+    let (_worker, away) = (sidecar.echo("worker").await, sidecar.echo("away").await);
+    sidecar.delete("/v1/agents/away").await.is(204);
+    let large = json!("x".repeat(1_000_000));
+    let waiting = sidecar.submit(json!({"target": "away", "payload": large})).await;
+    let done = sidecar.submit(json!({"target": "worker", "payload": large})).await;
+    sidecar.settled(&done).await;
+
+    until("the settled one is gone", async || {
+        sidecar.get(&format!("/v1/tasks/{}", done.as_str().unwrap())).await.status == 404
+    })
+    .await;
+    until("only the waiting payload is left", async || stored_messages(&monitor, "blobs").await == 2).await;
+
+    sidecar.register("away", &away, json!({})).await;
+    assert!(sidecar.settled(&waiting).await["reply"] == large);
+    for store in ["tasks", "blobs", "queue", "settled"] {
+        until(&format!("{store} is empty"), async || stored_messages(&monitor, store).await == 0).await;
+    }
+}
+
+#[tokio::test]
+async fn full_storage_refuses_new_work_and_loses_nothing() {
+    // Once by our own limit, and once by the server's.
+    for (server, flags) in [("", &["--max-storage", "2MiB"][..]), ("max_file_store: 6MB", &[])] {
+        let mesh = Mesh::on(Nats::configured(&format!("jetstream {{ store_dir: store, {server} }}")).await);
+        let (near, far) = (mesh.sidecar_with(flags).await, mesh.sidecar_with(flags).await);
+        let (agent, _present) = (far.echo("away").await, far.echo("present").await);
+        far.delete("/v1/agents/away").await.is(204);
+        let call = |number: usize| json!({"target": "away", "mode": "async", "request_id": number.to_string(), "payload": "x".repeat(3000)});
+
+        let mut accepted = Vec::new();
+        let refusal = loop {
+            let answer = near.route(call(accepted.len())).await;
+            if answer.status != 202 {
+                break answer;
+            }
+            accepted.push(answer.json()["task_id"].take());
+            assert!(accepted.len() < 2000);
+        };
+
+        assert_eq!(refusal.error(507, "storage_full")["delivered"], "no");
+        assert!(accepted.len() > 100 && near.metric("reach_storage_fill_ratio", &[]).await > 0.7);
+        near.route(json!({"target": "present", "request_id": "new", "payload": "x".repeat(20_000)}))
+            .await
+            .error(507, "storage_full");
+        near.route(call(0)).await.is(202);
+        near.call("present", json!({})).await.ok();
+        far.register("away", &agent, json!({})).await;
+        for task in &accepted {
+            assert_eq!(near.settled(task).await["status"], "succeeded");
+        }
+        assert_eq!(agent.runs(), accepted.len());
+    }
+}
+
+#[tokio::test]
+async fn a_result_that_does_not_fit_is_reported_and_not_computed_again() {
+    let mesh = Mesh::start().await;
+    let sidecar = mesh.sidecar_with(&["--max-storage", "2MiB"]).await;
+    let agent = Agent::start(async |_| noise(2_000_000)).await;
+    sidecar.register("wordy", &agent, json!({})).await;
+
+    for _ in 0..2 {
+        assert_eq!(
+            sidecar.route(json!({"target": "wordy", "request_id": "k"})).await.error(502, "result_lost")["delivered"],
+            "yes"
+        );
+    }
+    assert_eq!(agent.runs(), 1);
+}
