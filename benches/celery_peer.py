@@ -12,9 +12,13 @@ import redis
 from lab import HERE, Lab, free_port, installed, median_ms, until
 
 
+def echo(payload: object) -> object:
+    return payload
+
+
 def application(url: str) -> Any:
     app = celery.Celery("bench", broker=url, backend=url)
-    app.task(name="echo")(lambda payload: payload)
+    app.task(name="echo")(echo)
     return app
 
 
@@ -28,7 +32,7 @@ class Celery:
         self.lab, self.payload, self.app, self.redis = lab, payload, application(url), redis.Redis.from_url(url)
         self.processes = [lab.start(installed("redis-server"), "--bind", "127.0.0.1", "--port", port, port=port)]
         lab.environment.update(BENCH_REDIS=url, PYTHONPATH=str(HERE))
-        self.processes.append(lab.start(sys.executable, "-m", "celery", "-A", "celery_peer", "worker", "--quiet"))
+        self.processes.append(lab.start(sys.executable, "-m", "celery", "--quiet", "-A", "celery_peer", "worker"))
         self.one_task()
 
     def one_task(self) -> None:

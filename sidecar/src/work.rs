@@ -8,8 +8,8 @@ pub async fn sized_work<T: Send + 'static>(size: usize, work: impl FnOnce() -> T
 }
 
 /// Runs `work` to its end, even if the one who waits for it goes away.
-pub async fn detached<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
-    joined(tokio::spawn(work)).await
+pub fn detached<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> impl Future<Output = T> {
+    joined(tokio::spawn(work))
 }
 
 async fn joined<T>(task: JoinHandle<T>) -> T {

@@ -2,23 +2,47 @@
 
 use std::time::Duration;
 
-use async_nats::jetstream::{
-    self,
-    consumer::{AckPolicy, DeliverPolicy, push},
+use async_nats::{
+    Subscriber,
+    jetstream::consumer::{self, AckPolicy, DeliverPolicy},
 };
 use bytes::Bytes;
 use futures_util::StreamExt;
-use tokio::{sync::watch, time::Instant};
+use serde_json::json;
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout},
+};
 
-use super::{BusError, Link, ServerTime, Store};
+use super::{Bus, BusError, Link, ServerTime, Store};
 
 pub struct Feed {
-    messages: push::Messages,
+    bus: Bus,
+    messages: Subscriber,
     link: watch::Receiver<Link>,
+    heartbeat: Duration,
     delivered: u64,
     prefix_length: usize,
     /// When the feed was opened: here, and in nanoseconds on the server's clock.
     opened: (Instant, i128),
+}
+
+/// What a consumer says of a message, in its reply subject.
+pub(super) struct Delivery {
+    pub count: u64,
+    pub revision: u64,
+    number: u64,
+    written_nanos: u64,
+    pending: u64,
+}
+
+impl Delivery {
+    /// From `$JS.ACK.[domain.account.]stream.consumer.count.revision.number.written.pending[.…]`
+    pub fn parse(reply: &str) -> Option<Self> {
+        let mut tokens = reply.split('.').skip(if reply.split('.').count() > 9 { 6 } else { 4 });
+        let mut next = || tokens.next()?.parse().ok();
+        Some(Self { count: next()?, revision: next()?, number: next()?, written_nanos: next()?, pending: next()? })
+    }
 }
 
 /// One write to a key.
@@ -48,14 +72,14 @@ impl Entry {
 impl Store {
     /// The messages from revision `from` on whose keys match `filter`. It ends with the connection.
     pub async fn feed(&self, filter: &str, from: u64) -> Result<Feed, BusError> {
-        let (link, client) = (self.bus().watch_link(), &self.bus().0.client);
-        if !self.bus().is_connected() {
-            return Err(BusError::Disconnected);
-        }
+        let (bus, link) = (self.bus(), self.bus().watch_link());
         // In a cluster the node that feeds us can die while our own connection stays up.
-        let heartbeat = if client.server_info().cluster.is_some() { 2 } else { 60 };
-        let config = push::Config {
-            deliver_subject: client.new_inbox(),
+        let heartbeat = Duration::from_secs(if bus.0.client.server_info().cluster.is_some() { 2 } else { 60 });
+        // Before the consumer exists: a 2.9 server now and then sends nothing to a subscription made after it.
+        let inbox = bus.0.client.new_inbox();
+        let messages = bus.subscribe(inbox.clone()).await?;
+        let config = consumer::Config {
+            deliver_subject: Some(inbox),
             filter_subject: if filter == ">" { String::new() } else { self.subject(filter) },
             deliver_policy: if from > 1 {
                 DeliverPolicy::ByStartSequence { start_sequence: from }
@@ -64,17 +88,23 @@ impl Store {
             },
             ack_policy: AckPolicy::None,
             flow_control: true,
-            idle_heartbeat: Duration::from_secs(heartbeat),
+            idle_heartbeat: heartbeat,
             memory_storage: true,
             num_replicas: 1,
             ..Default::default()
         };
-        let unavailable = |error: &dyn std::error::Error| BusError::Unavailable(error.to_string());
-        let context = jetstream::new(client.clone());
-        let consumer = context.create_consumer_on_stream(config, &self.0.stream).await.map_err(|e| unavailable(&e))?;
-        let opened = (Instant::now(), consumer.cached_info().created.unix_timestamp_nanos());
-        let messages = consumer.messages().await.map_err(|e| unavailable(&e))?;
-        Ok(Feed { messages, link, delivered: 0, prefix_length: self.0.prefix.len(), opened })
+        let made: consumer::Info =
+            self.api("CONSUMER.CREATE", &json!({"stream_name": self.0.stream, "config": config})).await?;
+        let opened = (Instant::now(), made.created.unix_timestamp_nanos());
+        Ok(Feed {
+            bus: bus.clone(),
+            messages,
+            link,
+            heartbeat,
+            delivered: 0,
+            prefix_length: self.0.prefix.len(),
+            opened,
+        })
     }
 }
 
@@ -84,20 +114,40 @@ impl Feed {
     }
 
     pub async fn next(&mut self) -> Result<Entry, BusError> {
-        let message = tokio::select! {
-            message = self.messages.next() => message.and_then(Result::ok).ok_or(BusError::NoAnswer)?,
-            _ = self.link.changed() => return Err(BusError::Disconnected),
+        let skipped = || BusError::Unavailable("a feed skipped an entry".into());
+        let message = loop {
+            let message = tokio::select! {
+                message = timeout(self.heartbeat * 2, self.messages.next()) => message.ok().flatten().ok_or(BusError::NoAnswer)?,
+                _ = self.link.changed() => return Err(BusError::Disconnected),
+            };
+            if message.status.is_none() {
+                break message;
+            }
+            // A heartbeat, or the server asking whether we have read this far.
+            let header = |name| Some(message.headers.as_ref()?.get(name)?.as_str());
+            if header("Nats-Last-Consumer").and_then(|number| number.parse().ok()) > Some(self.delivered) {
+                return Err(skipped());
+            }
+            if let Some(asker) = message.reply.clone().or(header("Nats-Consumer-Stalled").map(Into::into)) {
+                let _ = self.bus.0.client.publish(asker, Bytes::new()).await;
+            }
         };
         self.delivered += 1;
-        let info = message.info().ok().filter(|info| info.consumer_sequence == self.delivered);
-        let info = info.ok_or_else(|| BusError::Unavailable("a feed skipped an entry".into()))?;
+        let delivery = message.reply.as_deref().and_then(Delivery::parse);
+        let delivery = delivery.filter(|delivery| delivery.number == self.delivered).ok_or_else(skipped)?;
         // Ages come from the server's clock alone, so that hosts' clocks need not agree.
-        let seen = match u64::try_from(self.opened.1 - info.published.unix_timestamp_nanos()) {
+        let seen = match u64::try_from(self.opened.1 - i128::from(delivery.written_nanos)) {
             Ok(age) => (self.opened.0, Duration::from_nanos(age)),
             Err(_) => (Instant::now(), Duration::ZERO),
         };
-        let (revision, is_last) = (info.stream_sequence, info.pending == 0);
-        let async_nats::Message { subject, payload, .. } = message.message;
-        Ok(Entry { subject, prefix_length: self.prefix_length, value: payload, revision, is_last, seen })
+        let (revision, is_last) = (delivery.revision, delivery.pending == 0);
+        Ok(Entry {
+            subject: message.subject,
+            prefix_length: self.prefix_length,
+            value: message.payload,
+            revision,
+            is_last,
+            seen,
+        })
     }
 }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use parking_lot::{RwLock, RwLockReadGuard};
 use tokio::{
-    sync::{broadcast, watch},
+    sync::{Notify, broadcast, watch},
     time::{Instant, sleep, timeout},
 };
 
@@ -13,6 +13,9 @@ use crate::retry::Backoff;
 
 /// Retention removes entries without telling anyone, so the copy is made afresh now and then.
 const REBUILD_EVERY: Duration = Duration::from_secs(6 * 3600);
+
+/// A feed that takes this long to bring an acknowledged write is given up for a new one.
+const STALLED_AFTER: Duration = Duration::from_secs(1);
 
 /// A cluster that has just started needs a moment to elect its leaders.
 const START_PATIENCE: Duration = Duration::from_secs(15);
@@ -35,13 +38,14 @@ pub struct Mirror<R> {
     /// The last revision applied. `None` from losing the feed until the next copy is in place.
     position: watch::Sender<Option<u64>>,
     changes: broadcast::Sender<Change>,
+    is_stalled: Notify,
 }
 
 impl<R: Replica> Mirror<R> {
     /// Returns once the copy is complete.
     pub async fn start(store: Store) -> Result<Arc<Self>, BusError> {
         let (position, changes) = (watch::Sender::new(None), broadcast::Sender::new(1024));
-        let mirror = Arc::new(Self { store, replica: RwLock::default(), position, changes });
+        let mirror = Arc::new(Self { store, replica: RwLock::default(), position, changes, is_stalled: Notify::new() });
         let deadline = Instant::now() + START_PATIENCE;
         let feed = loop {
             match mirror.rebuild().await {
@@ -74,8 +78,13 @@ impl<R: Replica> Mirror<R> {
     /// Waits until the copy holds the write that got `revision`.
     pub async fn reach(&self, revision: u64) -> Result<(), BusError> {
         let mut position = self.position.subscribe();
-        let reached = timeout(ANSWER_TIMEOUT, position.wait_for(|at| *at >= Some(revision))).await;
-        reached.map(drop).map_err(|_| BusError::NoAnswer)
+        for patience in [STALLED_AFTER, ANSWER_TIMEOUT] {
+            if timeout(patience, position.wait_for(|at| *at >= Some(revision))).await.is_ok() {
+                return Ok(());
+            }
+            self.is_stalled.notify_waiters();
+        }
+        Err(BusError::NoAnswer)
     }
 
     /// Waits until the copy holds every write that the server has acknowledged so far.
@@ -121,7 +130,10 @@ impl<R: Replica> Mirror<R> {
 
     async fn follow(&self, mut feed: Feed) -> Result<(), BusError> {
         loop {
-            let update = feed.next().await?;
+            let update = tokio::select! {
+                update = feed.next() => update?,
+                () = self.is_stalled.notified() => return Err(BusError::NoAnswer),
+            };
             self.replica.write().apply(&update);
             self.position.send_replace(Some(update.revision));
             let _ = self.changes.send(Change::Key(update.key().into()));

@@ -126,9 +126,11 @@ impl Bus {
         }
         let mut request = async_nats::Request::new().payload(body).timeout(None);
         request.headers = headers;
+        // Boxed, or its size would be copied with every future that can reach the broker.
+        let answer = Box::pin(self.0.client.send_request(subject, request));
         tokio::select! {
             biased;
-            answer = timeout(ANSWER_TIMEOUT, self.0.client.send_request(subject, request)) => match answer {
+            answer = timeout(ANSWER_TIMEOUT, answer) => match answer {
                 Ok(answer) => answer.map_err(|error| BusError::from_request(&error, self.max_payload())),
                 Err(_) => Err(BusError::NoAnswer),
             },

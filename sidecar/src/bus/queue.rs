@@ -1,6 +1,6 @@
 //! Taking messages from a work queue, only as many as are asked for.
 
-use std::{pin::pin, time::Duration};
+use std::{pin::Pin, time::Duration};
 
 use async_nats::{
     StatusCode, Subject, Subscriber,
@@ -12,7 +12,7 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{Bus, BusError, Store};
+use super::{Bus, BusError, Store, feed::Delivery};
 
 /// A message whose holder says nothing for this long is given to another.
 const ACK_WAIT: Duration = Duration::from_secs(5);
@@ -106,8 +106,14 @@ impl Puller {
         match (message.status, message.reply) {
             (None, Some(reply)) => {
                 self.owed.0 -= 1;
-                let (deliveries, revision) = delivery_of(&reply).ok_or(BusError::NoAnswer)?;
-                Ok(Some(Ticket { value: message.payload, revision, deliveries, bus: self.bus.clone(), reply }))
+                let Delivery { count, revision, .. } = Delivery::parse(&reply).ok_or(BusError::NoAnswer)?;
+                Ok(Some(Ticket {
+                    value: message.payload,
+                    revision,
+                    deliveries: count as u32,
+                    bus: self.bus.clone(),
+                    reply,
+                }))
             }
             (Some(StatusCode::TIMEOUT), _) => {
                 self.owed.0 = 0;
@@ -116,12 +122,6 @@ impl Puller {
             _ => Err(BusError::Unavailable(message.description.unwrap_or("the consumer is gone".into()))),
         }
     }
-}
-
-/// From `$JS.ACK.[domain.account.]stream.consumer.deliveries.revision.…`
-fn delivery_of(reply: &str) -> Option<(u32, u64)> {
-    let mut tokens = reply.split('.').skip(if reply.split('.').count() > 9 { 6 } else { 4 });
-    Some((tokens.next()?.parse().ok()?, tokens.next()?.parse().ok()?))
 }
 
 /// None of these is confirmed: a lost one only brings the message back, and the record says what to do with it.
@@ -135,12 +135,11 @@ impl Ticket {
     }
 
     /// Keeps the message ours while `work` runs.
-    pub async fn keep_during<T>(&self, work: impl Future<Output = T>) -> T {
-        let mut work = pin!(work);
+    pub async fn keep_during<T>(&self, mut work: Pin<&mut impl Future<Output = T>>) -> T {
         loop {
             match timeout(PROGRESS_INTERVAL, &mut work).await {
                 Ok(done) => return done,
-                Err(_) => self.answer(Bytes::from_static(b"+WPI")).await,
+                Err(_) => Box::pin(self.answer(Bytes::from_static(b"+WPI"))).await,
             }
         }
     }

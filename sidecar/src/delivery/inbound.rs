@@ -1,6 +1,6 @@
 //! Serving calls that come from other sidecars.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -53,7 +53,7 @@ impl Delivery {
                 terms: head.terms.as_deref(),
                 deadline,
             };
-            match channel.attend(self.deliver(&parcel)).await?? {
+            match channel.attend(pin!(self.deliver(&parcel))).await?? {
                 Response::Answer(answer) => send_answer(&mut channel, answer).await,
                 Response::Follow { is_repeat } => channel.send(Frame::Follow(is_repeat), &mut Bytes::new()),
             }
@@ -80,7 +80,7 @@ async fn receive_payload(
     if start.len() as u64 == head.length && !was_held_up {
         return Ok(start);
     }
-    let room = channel.attend(Room::for_payload(head.length as usize)).await??;
+    let room = channel.attend(pin!(Room::for_payload(head.length as usize))).await??;
     let mut payload = Vec::with_capacity(head.length as usize);
     payload.extend_from_slice(&start);
     loop {

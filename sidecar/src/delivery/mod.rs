@@ -132,7 +132,7 @@ impl Delivery {
         };
         match (admitting.await, parcel.terms) {
             (Ok(passage), None) => self.hand_over(parcel, passage).await.map(Response::Answer),
-            (Ok(passage), Some(terms)) => Box::pin(self.record(parcel, terms, passage)).await,
+            (Ok(passage), Some(terms)) => self.record(parcel, terms, passage).await,
             (Err(refusal), _) => {
                 Visit::new(self, parcel.agent, capability.map(|capability| capability.name.clone()))
                     .end(Some(refusal.code));

@@ -1,6 +1,6 @@
 //! Recorded calls at the agent's sidecar: claim, hand over, and store the result before anyone hears of it.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use reach_schemas::{Capability, Delivered, ErrorCode, Result, Seconds};
@@ -99,7 +99,7 @@ impl Delivery {
             Ok((head, body.collect(self.max_body, || ErrorCode::TooLarge.because("")).await?))
         };
         let working = async {
-            let answered = self.hand_back.run_until_cancelled(timeout_at(deadline, answering)).await;
+            let answered = self.hand_back.run_until_cancelled(timeout_at(deadline, pin!(answering))).await;
             drop(run.slot);
             let Some(answered) = answered else { return (Ending::HandedBack, None) };
             let answered: Result<(AnswerHead, Bytes)> = answered.unwrap_or_else(|_| Err(late()));
@@ -119,7 +119,7 @@ impl Delivery {
             }
         };
         // A claim that was lost ends nothing, whatever is passed.
-        let (ending, body) = claim.hold(working).await.unwrap_or((Ending::HandedBack, None));
+        let (ending, body) = claim.hold(pin!(working)).await.unwrap_or((Ending::HandedBack, None));
         let ended = claim.end(ending).await;
         let is_ours = ended.task.attempts == attempt;
         (ended, body.filter(|_| is_ours))

@@ -5,7 +5,7 @@
 
 use std::{
     borrow::Cow,
-    pin::{Pin, pin},
+    pin::Pin,
     time::{Duration, SystemTime},
 };
 
@@ -185,8 +185,7 @@ impl Channel {
     }
 
     /// Does `work` while keeping the conversation alive, and gives it up if the conversation breaks.
-    pub async fn attend<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Break> {
-        let mut work = pin!(work);
+    pub async fn attend<T>(&mut self, mut work: impl Future<Output = T> + Unpin) -> Result<T, Break> {
         loop {
             tokio::select! {
                 biased;

@@ -1,6 +1,6 @@
 //! Pulling an agent's pointers for one local instance, only while it has free slots, and running their tasks.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use reach_schemas::{Error, ErrorCode, Result};
@@ -110,7 +110,8 @@ impl Dispatcher {
                 busy = None;
             }
         };
-        match ticket.keep_during(handling).await {
+        let then = ticket.keep_during(pin!(handling)).await;
+        match then {
             Ok(Then::Discard) => ticket.acknowledge().await,
             Ok(Then::ComeBack(delay)) => ticket.hand_back(delay).await,
             _ => ticket.hand_back(Duration::from_millis(500)).await,
@@ -139,7 +140,7 @@ impl Dispatcher {
             return Ok(Then::ComeBack(Duration::from_millis(100)));
         };
         let payload = match self.payload_of(task).await {
-            Err(lost) if lost.code == ErrorCode::ResultLost => return self.refuse(record, lost).await,
+            Err(lost) if lost.code == ErrorCode::ResultLost => return Box::pin(self.refuse(record, lost)).await,
             payload => Payload::new(payload?).await,
         };
         // The rules may have changed since the submission. A result is exempt: its receiver asked for it.

@@ -40,13 +40,18 @@ impl Router {
                         .map_err(|error| unsure_if_outage(error, terms))?
                 }
                 // What was accepted before stays accepted.
-                Err(refusal) => Submitted::Repeat(self.tasks.current(terms.id).await.ok().flatten().ok_or(refusal)?),
+                Err(refusal) => {
+                    Submitted::Repeat(Box::pin(self.tasks.current(terms.id)).await.ok().flatten().ok_or(refusal)?)
+                }
             };
             match found {
                 Submitted::New(record) => Ok((record.task, false)),
                 Submitted::Repeat(record) => {
-                    let record = self.join(record, terms, true).await?;
-                    Ok((self.tasks.secure(record, &call.payload.bytes).await?.ok_or_else(not_found)?.task, true))
+                    let record = Box::pin(self.join(record, terms, true)).await?;
+                    Ok((
+                        Box::pin(self.tasks.secure(record, &call.payload.bytes)).await?.ok_or_else(not_found)?.task,
+                        true,
+                    ))
                 }
             }
         };

@@ -1,6 +1,6 @@
 //! The right to run a task: taken by compare-and-set, renewed while it runs, and lost only by falling silent.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::Pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use reach_schemas::{Delivered, ErrorCode, TaskStatus};
@@ -144,7 +144,7 @@ impl Claim {
     }
 
     /// Does `work` and renews the claim meanwhile. `None` if the task was cancelled or given away.
-    pub async fn hold<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
+    pub async fn hold<T>(&mut self, work: Pin<&mut impl Future<Output = T>>) -> Option<T> {
         let renewing = async {
             sleep(FIRST_RENEWAL).await;
             Box::pin(self.keep_renewing()).await;

@@ -103,7 +103,7 @@ impl Tasks {
         task.payload = Some(self.store_payload(id, payload).await?);
         match self.write(task, 0).await? {
             Some(record) => self.enqueue(&record).await.map(|_| Submitted::New(record)),
-            None => self.current(id).await?.map(Submitted::Repeat).ok_or(BusError::Missing),
+            None => Box::pin(self.current(id)).await?.map(Submitted::Repeat).ok_or(BusError::Missing),
         }
     }
 
@@ -122,7 +122,7 @@ impl Tasks {
     /// What the one who settled a task does next. `is_awaited` is false when only its own caller can be waiting.
     async fn conclude(&self, task: &Task, is_awaited: bool) -> Result<Written, BusError> {
         if is_awaited {
-            self.announce(task).await;
+            Box::pin(self.announce(task)).await;
         }
         let listed = self.follow_up(task).await?;
         self.metrics.count_settled(task.status().as_str());

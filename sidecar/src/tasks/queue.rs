@@ -77,7 +77,7 @@ impl Tasks {
         let agent = &record.task.agent;
         let revision = self.queue_of(agent).put(&key_token(agent.as_str()), stored::pack(&pointer)).await?;
         if self.is_notice_due(agent) {
-            self.bus.announce(WORK, Bytes::copy_from_slice(agent.as_str().as_bytes())).await;
+            Box::pin(self.bus.announce(WORK, Bytes::copy_from_slice(agent.as_str().as_bytes()))).await;
         }
         Ok(revision)
     }
@@ -133,6 +133,10 @@ impl Tasks {
         if trust_copy && pointer.is_whole && is_fresh {
             return Ok(Duty::Offer(copy.clone()));
         }
+        Box::pin(self.duty_by_record(copy, revision)).await
+    }
+
+    async fn duty_by_record(&self, copy: &Record, revision: u64) -> Result<Duty, BusError> {
         let Some(record) = self.current(copy.task.id()).await? else { return Ok(Duty::Discard(Written::needless())) };
         let task = &record.task;
         Ok(match task.state {
