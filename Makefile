@@ -43,7 +43,7 @@ lint: $(DEV_TOOLS)/installed ## Check the format, lints and types of Rust and Py
 	$(DEV_TOOLS)/bin/mypy --strict $(PYTHON_SOURCE)
 
 bench: $(BENCH_TOOLS)/installed ## Run the benchmarks; options go in ARGS="..."
-	@scripts/setup.sh cargo cc nats-server procps wrk nginx redis-server
+	@scripts/setup.sh cargo cc curl nats-server procps wrk nginx redis-server
 	cargo build --release --workspace --locked
 	$(BENCH_TOOLS)/bin/python benches/run.py $(ARGS)
 

@@ -116,6 +116,7 @@ class Target:
 class Load:
     requests: float
     rate: float
+    connections: float
     p50_us: float
     p99_us: float
     failed: float
@@ -158,8 +159,8 @@ class Lab:
     def load(self, target: Target, connections: int, seconds: int | None = None, may_fail: bool = False) -> Load:
         command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds or self.options.seconds}s", "--timeout", "30s"]
         command += ["-s", str(HERE / "post.lua"), f"http://127.0.0.1:{target.port}{target.path}", "--"]
-        command += [self.write("body.json", target.body), target.token, os.urandom(6).hex()]
-        load = Load(**json.loads(subprocess.check_output(command).splitlines()[-1]))
+        command += [self.write(f"body-{target.port}.json", target.body), target.token, os.urandom(6).hex()]
+        load = Load(connections=connections, **json.loads(subprocess.check_output(command).splitlines()[-1]))
         if load.failed and not may_fail:
             raise RuntimeError(f"{load.failed} of {load.requests} requests to {target.path} failed")
         return load

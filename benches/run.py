@@ -7,12 +7,22 @@ import os
 import platform
 import subprocess
 
+import bodies
+import many_agents
 import plain_calls
+import ranking
 import recorded_calls
 import task_scale
 from lab import Options, installed, open_lab
 
-SUITES = {"plain": plain_calls.measure, "recorded": recorded_calls.measure, "task-scale": task_scale.measure}
+SUITES = {
+    "plain": plain_calls.measure,
+    "recorded": recorded_calls.measure,
+    "task-scale": task_scale.measure,
+    "ranking": ranking.measure,
+    "agents": many_agents.measure,
+    "bodies": bodies.measure,
+}
 
 
 def main() -> None:

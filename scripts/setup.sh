@@ -20,7 +20,7 @@ is_present() {
         python3) python3 -c 'import sys; sys.exit(sys.version_info < (3, 9))' ;;
         # The pinned mypy needs a newer Python than the examples do.
         python3-venv) python3 -c 'import ensurepip, sys, venv; sys.exit(sys.version_info < (3, 10))' ;;
-        nats-server | nginx | redis-server | wrk) has "$1" ;;
+        curl | nats-server | nginx | redis-server | wrk) has "$1" ;;
         procps) has ps && has pgrep ;;
         rustfmt) cargo fmt --version ;;
         clippy) cargo clippy --version ;;
@@ -137,7 +137,7 @@ for tool; do
     case $tool in
         cargo) require_cargo ;;
         rustfmt | clippy) is_present "$tool" || install_with_rustup "$tool" ;;
-        cc | python3 | python3-venv | nats-server | nginx | procps | redis-server | wrk) is_present "$tool" || missing+=("$tool") ;;
+        cc | curl | python3 | python3-venv | nats-server | nginx | procps | redis-server | wrk) is_present "$tool" || missing+=("$tool") ;;
         *) fail "unknown tool: $tool" ;;
     esac
 done

@@ -119,3 +119,20 @@ async fn an_answer_that_nobody_reads_frees_its_slot_at_the_timeout() {
 
     far.route(json!({"target": "narrow", "timeout": 20})).await.ok();
 }
+
+#[tokio::test]
+async fn sixty_four_mebibytes_pass_both_ways_on_every_path() {
+    let (_mesh, near, far) = Mesh::pair().await;
+    let (_worker, sender, body) = (far.echo("worker").await, near.echo("sender").await, Bytes::from(noise(64 << 20)));
+
+    for query in ["", "&request_id=k", "&request_id=k"] {
+        assert!(
+            near.post(&format!("/v1/call?target=worker{query}"), body.clone()).await.is(200).body == body,
+            "{query}"
+        );
+    }
+    let text = format!("\"{}\"", "x".repeat((64 << 20) - 2));
+    near.post("/v1/call?target=worker&mode=async&sender=sender&callback=true", text.clone()).await.is(202);
+    sender.until_runs(1).await;
+    assert!(sender.last().body.ends_with(format!("{text}}}").as_bytes()));
+}

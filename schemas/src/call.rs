@@ -57,6 +57,9 @@ pub struct CallRequest<Json = Box<RawValue>> {
     /// The longest chain allowed below this call: 8 unless set, 32 at most.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_hops: Option<u32>,
+    /// The most calls in the whole tree, this one included: 1,000 unless set.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_calls: Option<NonZeroU32>,
 }
 
 impl<Json> CallRequest<Json> {
@@ -78,6 +81,7 @@ impl<Json> CallRequest<Json> {
             hops: self.hops,
             visited_agents: self.visited_agents,
             max_hops: self.max_hops,
+            max_calls: self.max_calls,
         };
         (fields, self.payload)
     }

@@ -31,6 +31,7 @@ pub enum ErrorType {
     Cancelled,
 }
 
+// Stored records hold a code's position, so a new one goes at the end.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::IntoStaticStr, strum::VariantArray,
 )]

@@ -39,6 +39,7 @@ fn openapi() -> Value {
     describe_calls(&mut api);
     describe_registry(&mut api);
     describe_tasks(&mut api);
+    describe_history(&mut api);
     describe_probes(&mut api);
 
     let error = api.json::<ErrorBody>();
@@ -95,8 +96,20 @@ fn describe_tasks(api: &mut Api) {
     api.operation("get", "/v1/tasks/{id}", "Show a task, or wait for it to settle")
         .query::<TaskQuery>()
         .answers::<TaskView>(200);
+    api.operation("get", "/v1/tasks/{id}/events", "Follow a task's states and output; resumable by Last-Event-ID")
+        .answers_with("200", "Server-sent events", json!({"text/event-stream": {}}));
     api.operation("post", "/v1/tasks/{id}/cancel", "Stop a task that has not settled").answers::<TaskView>(200);
     api.operation("post", "/v1/tasks/{id}/retry", "Run a failed or cancelled task again").answers::<TaskView>(200);
+}
+
+fn describe_history(api: &mut Api) {
+    let rating = api.json::<Rating>();
+    api.operation("get", "/v1/calls", "Search the caller's calls of the last 7 days")
+        .query::<CallsQuery>()
+        .answers::<CallPage>(200);
+    api.operation("get", "/v1/traces/{id}", "Show a call tree").answers::<Trace>(200);
+    api.operation("post", "/v1/traces/{id}/cancel", "Stop every call and task of a tree").answers::<Trace>(200);
+    api.operation("post", "/v1/ratings", "Rate a finished call, once").body(rating).answers::<Rating>(200);
 }
 
 fn describe_probes(api: &mut Api) {

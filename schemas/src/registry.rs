@@ -89,13 +89,15 @@ pub struct InstanceView {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Stats {
     pub calls: u64,
-    /// From 0 to 1; null before the first call.
+    /// Of recent calls, from 0 to 1; null before the first call.
     pub success_rate: Option<f64>,
-    /// Of successful calls; null before the first.
+    /// Of recent successful calls; null before the first.
     pub latency_ms: Option<f64>,
     /// From 1 to 5; null when nobody has rated it.
     pub rating: Option<f64>,
     pub in_flight: u64,
+    /// The expected time to a good answer, from all of the above; null while nothing is known.
+    pub expected_ms: Option<f64>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -103,6 +105,12 @@ pub struct Stats {
 pub struct DiscoverQuery {
     /// A capability's name, a part of it, or a near spelling. Left out, everything is listed.
     pub capability: Option<String>,
+    /// Words to look for in names, descriptions, tags and fields, in English or Chinese.
+    pub q: Option<String>,
+    /// Comma-separated fields that its input or output must all have.
+    pub fields: Option<String>,
+    /// Comma-separated tags that it or its agent must all have.
+    pub tag: Option<String>,
     /// The most entries to return: 50 unless set.
     pub limit: Option<usize>,
 }
@@ -122,7 +130,7 @@ pub struct Provider {
     pub description: Option<String>,
     #[serde(rename = "match")]
     pub matched: Match,
-    /// Higher is better.
+    /// `1000 / (1000 + stats.expected_ms)`, or a half while nothing is known. Higher is better.
     pub score: f64,
     pub stats: Stats,
 }
@@ -137,6 +145,8 @@ pub enum Match {
     Exact,
     Partial,
     Near,
+    /// By `q` alone.
+    Text,
 }
 
 /// The answer to `GET /healthz` and `GET /readyz`.

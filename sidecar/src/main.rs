@@ -14,6 +14,7 @@ mod digest;
 mod dispatch;
 mod host;
 mod hosting;
+mod ranking;
 mod registry;
 mod retry;
 mod routing;
@@ -22,6 +23,7 @@ mod sidecar;
 mod stored;
 mod tasks;
 mod telemetry;
+mod trees;
 mod work;
 
 use std::process::ExitCode;

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::Context;
-use reach_schemas::{AgentId, Manifest, MeshName};
+use reach_schemas::{AgentId, EntryKind, Manifest, MeshName};
 use tokio::{
     net::{TcpListener, TcpSocket},
     time::{sleep, timeout},
@@ -26,11 +26,13 @@ use crate::{
     dispatch::Dispatcher,
     host::{self, files},
     hosting::Hosting,
+    ranking::Ranking,
     registry::Registry,
     routing::Router,
     secret::Secret,
     tasks::Tasks,
-    telemetry::Metrics,
+    telemetry::{CallLog, Metrics},
+    trees::Trees,
 };
 
 /// How long a stopping sidecar still refuses calls that were sent before its callers knew. Silence would leave
@@ -96,14 +98,30 @@ impl Sidecar {
         }
         let home = data_dir.home(&settings.mesh, listeners.asked_for)?;
         let bus = settings.broker.connect(settings.mesh).await?;
-        let (tokens, registry) = tokio::try_join!(Tokens::open(&bus, Some(&home.operator_token)), Registry::open(&bus))
-            .context("cannot open the mesh")?;
-        let (tokens, registry, metrics) = (Arc::new(tokens), Arc::new(registry), Arc::new(Metrics::new()?));
+        let opening = async {
+            let (tokens, registry, trees) = tokio::try_join!(
+                Tokens::open(&bus, Some(&home.operator_token)),
+                Registry::open(&bus),
+                Trees::open(&bus)
+            )?;
+            let registry = Arc::new(registry);
+            anyhow::Ok((Arc::new(tokens), registry.clone(), Arc::new(trees), Ranking::open(&bus, registry).await?))
+        };
+        let (tokens, registry, trees, ranking) = opening.await.context("cannot open the mesh")?;
+        let (metrics, log) = (Arc::new(Metrics::new()?), CallLog::new(&bus));
         let switchboard = Switchboard::new(bus.clone());
         let hosting =
             Hosting::start(bus.clone(), registry.clone(), tokens.clone(), settings.policy, switchboard.id(), home.id());
-        let tasks = Tasks::new(&bus, tokens.clone(), metrics.clone(), settings.max_storage);
-        let delivery = Delivery::new(hosting.clone(), tasks.clone(), metrics.clone(), settings.max_body);
+        let tasks = Tasks::new(&bus, tokens.clone(), metrics.clone(), log.clone(), settings.max_storage);
+        let delivery = Delivery::new(
+            hosting.clone(),
+            tasks.clone(),
+            ranking.clone(),
+            trees.clone(),
+            metrics.clone(),
+            log.clone(),
+            settings.max_body,
+        );
         let busy_poll = BusyPoll::new(settings.busy_poll);
         delivery.listen(&switchboard, busy_poll.clone()).await?;
         hosting.take_back().await;
@@ -114,6 +132,9 @@ impl Sidecar {
             delivery: delivery.clone(),
             metrics: metrics.clone(),
             tasks: tasks.clone(),
+            ranking,
+            trees,
+            log: log.clone(),
             busy_poll,
         });
         let dispatcher = Dispatcher::start(router.clone(), hosting.clone(), settings.retention).await?;
@@ -127,6 +148,7 @@ impl Sidecar {
             dispatcher,
             router,
             metrics,
+            log,
             closing: CancellationToken::new(),
             require_token,
             max_body: settings.max_body,
@@ -171,7 +193,9 @@ impl Sidecar {
 
     /// Serves the agent of a manifest from the command line, and renews its lease while it answers.
     pub async fn host(&self, manifest: Manifest) -> reach_schemas::Result<()> {
-        self.api.hosting.register(manifest, &Principal::Operator, Provenance::File).await.map(drop)
+        let registered = self.api.hosting.register(manifest, &Principal::Operator, Provenance::File).await?;
+        self.api.log_event(EntryKind::Register, &Principal::Operator, Some(&registered.agent_id), None);
+        Ok(())
     }
 
     /// The agent's token from `folder`. A new one is put there if that is missing or no longer valid.
@@ -182,6 +206,7 @@ impl Sidecar {
             return Ok(kept.trim().into());
         }
         let token = self.api.tokens.issue(holder).await?;
+        self.api.log_event(EntryKind::IssueToken, &Principal::Operator, Some(agent), None);
         files::create_private_folder(folder)?;
         files::write_private(&path, token.expose().as_bytes())?;
         Ok(token)
@@ -191,7 +216,7 @@ impl Sidecar {
     pub async fn shut_down(mut self, give_up: impl Future<Output = ()>) {
         tracing::info!(in_flight = self.api.metrics.deliveries_in_flight.get(), "shutting down");
         self.announced = None;
-        let Api { hosting, delivery, tasks, bus, .. } = &*self.api;
+        let Api { hosting, delivery, tasks, log, router, bus, .. } = &*self.api;
         let finishing = async {
             let _ = timeout(FAREWELL_TIMEOUT, hosting.start_draining()).await;
             // HTTP stays open for now: the calls being served may make calls of their own.
@@ -212,6 +237,9 @@ impl Sidecar {
         if timeout(FAREWELL_TIMEOUT, hosting.finish_draining()).await.unwrap_or(true) {
             sleep(LINGER).await;
         }
-        let _ = timeout(FAREWELL_TIMEOUT, async { tokio::join!(tasks.flush(), bus.flush()) }).await;
+        let _ = timeout(FAREWELL_TIMEOUT, async {
+            tokio::join!(tasks.flush(), log.flush(), router.ranking.share(), bus.flush())
+        })
+        .await;
     }
 }

@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 pub use reach_schemas as schemas;
 use reach_schemas::{
-    AgentId, AgentView, Agents, AgentsQuery, CallRequest, DiscoverQuery, Discovered, ErrorCode, Health, Mode, Reply,
-    Seconds, Status, TaskId, TaskPage, TaskQuery, TaskView, TasksQuery,
+    AgentId, AgentView, Agents, AgentsQuery, CallPage, CallRequest, CallsQuery, DiscoverQuery, Discovered, ErrorCode,
+    Health, Mode, Rating, Reply, Seconds, Status, TaskId, TaskPage, TaskQuery, TaskView, TasksQuery, Trace, TraceId,
 };
 use reqwest::{
     Method, RequestBuilder,
@@ -45,6 +46,10 @@ impl Error {
 }
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+fn trace_path(id: &TraceId) -> String {
+    format!("/v1/traces/{}", utf8_percent_encode(id.as_str(), NON_ALPHANUMERIC))
+}
 
 #[derive(Clone)]
 pub struct Client {
@@ -126,6 +131,23 @@ impl Client {
 
     pub async fn retry_task(&self, id: TaskId) -> Result<TaskView> {
         self.fetch(self.request(Method::POST, &format!("/v1/tasks/{id}/retry"))).await
+    }
+
+    pub async fn rate(&self, rating: &Rating) -> Result<Rating> {
+        let body = serde_json::to_vec(rating).map_err(|_| Error::Unsendable("rating"))?;
+        self.fetch(self.request(Method::POST, "/v1/ratings").body(body)).await
+    }
+
+    pub async fn calls(&self, query: &CallsQuery) -> Result<CallPage> {
+        self.fetch(self.request(Method::GET, "/v1/calls").query(query)).await
+    }
+
+    pub async fn trace(&self, id: &TraceId) -> Result<Trace> {
+        self.fetch(self.request(Method::GET, &trace_path(id))).await
+    }
+
+    pub async fn cancel_trace(&self, id: &TraceId) -> Result<Trace> {
+        self.fetch(self.request(Method::POST, &format!("{}/cancel", trace_path(id)))).await
     }
 
     pub async fn discover(&self, query: &DiscoverQuery) -> Result<Discovered> {

@@ -3,6 +3,8 @@
 use reach_schemas::{AgentId, ErrorCode, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::telemetry::Actor;
+
 /// Who a request's token proves it comes from.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -33,6 +35,10 @@ impl Sender {
             (None, Trust::Operator) => "operator",
             (None, _) => "anonymous",
         }
+    }
+
+    pub fn actor(&self) -> Actor {
+        Actor { id: self.id.clone(), is_verified: self.is_verified() }
     }
 
     pub fn is_verified(&self) -> bool {

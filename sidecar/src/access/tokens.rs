@@ -172,19 +172,25 @@ impl Tokens {
         all
     }
 
-    /// Revokes the tokens that `which` names: a token, a token's id, or an agent. Returns how many.
-    pub async fn revoke(&self, which: &str) -> Result<usize, BusError> {
+    /// Revokes the tokens that `which` names: a token, a token's id, or an agent. Returns their holders.
+    pub async fn revoke(&self, which: &str) -> Result<Vec<Principal>, BusError> {
         let named = |(found, grant): &(&u128, &Grant)| {
             **found == hash(which)
                 || token_id(**found) == which
                 || matches!(&grant.holder, Principal::Agent(id) if id.as_str() == which)
         };
-        let doomed: Vec<_> =
-            self.keyring.read().grants.iter().filter(named).map(|(hash, _)| token_key(*hash)).collect();
-        for key in &doomed {
+        let doomed: Vec<_> = self
+            .keyring
+            .read()
+            .grants
+            .iter()
+            .filter(named)
+            .map(|(hash, grant)| (token_key(*hash), grant.holder.clone()))
+            .collect();
+        for (key, _) in &doomed {
             self.keyring.store().delete(key).await?;
         }
-        Ok(doomed.len())
+        Ok(doomed.into_iter().map(|(_, holder)| holder).collect())
     }
 }
 

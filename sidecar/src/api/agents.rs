@@ -1,7 +1,8 @@
 //! The registry's routes.
 
 use reach_schemas::{
-    AgentId, Agents, AgentsQuery, DiscoverQuery, ErrorCode, HeartbeatQuery, LeaveQuery, MAX_MANIFEST, Manifest, Result,
+    AgentId, AgentView, Agents, AgentsQuery, DiscoverQuery, EntryKind, ErrorCode, HeartbeatQuery, LeaveQuery,
+    MAX_MANIFEST, Manifest, Result,
 };
 
 use super::{
@@ -22,8 +23,9 @@ impl Api {
             .map_err(|cause| ErrorCode::BadManifest.because(format!("The manifest is not valid: {cause}")))?;
         let from = if request.from_loopback { Provenance::Loopback } else { Provenance::Network };
         // In a task of its own, so that a registrant who hangs up leaves no lease without its instance.
-        let (hosting, caller) = (self.hosting.clone(), caller.clone());
-        let registered = detached(async move { hosting.register(manifest, &caller, from).await }).await?;
+        let (hosting, registrant) = (self.hosting.clone(), caller.clone());
+        let registered = detached(async move { hosting.register(manifest, &registrant, from).await }).await?;
+        self.log_event(EntryKind::Register, caller, Some(&registered.agent_id), None);
         Ok(response::json(&registered))
     }
 
@@ -33,19 +35,22 @@ impl Api {
     }
 
     pub(super) async fn leave(&self, id: &AgentId, request: &mut Request, caller: &Principal) -> Result<Response> {
-        match request.query()? {
-            LeaveQuery { lease_id, forget: true } => {
-                self.hosting.forget(id, lease_id.as_deref(), caller).await?;
-                self.dispatcher.sweep(id).await?;
-            }
-            LeaveQuery { lease_id, forget: false } => self.hosting.leave(id, lease_id.as_deref(), caller).await?,
+        let LeaveQuery { lease_id, forget } = request.query()?;
+        if forget {
+            self.hosting.forget(id, lease_id.as_deref(), caller).await?;
+            self.dispatcher.sweep(id).await?;
+        } else {
+            self.hosting.leave(id, lease_id.as_deref(), caller).await?;
         }
+        self.log_event(if forget { EntryKind::Forget } else { EntryKind::Leave }, caller, Some(id), None);
         Ok(response::no_content())
     }
 
     pub(super) fn list_agents(&self, request: &Request, caller: &Principal) -> Result<Response> {
         let AgentsQuery { all } = request.query()?;
-        Ok(response::json(&Agents { agents: self.as_viewer(caller, |viewer| self.registry.list(viewer, all)) }))
+        let mut agents = self.as_viewer(caller, |viewer| self.registry.list(viewer, all));
+        self.add_stats(&mut agents);
+        Ok(response::json(&Agents { agents }))
     }
 
     pub(super) async fn show_agent(&self, id: &AgentId, caller: &Principal) -> Result<Response> {
@@ -53,17 +58,25 @@ impl Api {
         if show().is_err() {
             self.registry.catch_up().await?;
         }
-        Ok(response::json(&show()?))
+        let mut agent = [show()?];
+        self.add_stats(&mut agent);
+        Ok(response::json(&agent[0]))
     }
 
     pub(super) async fn discover(&self, request: &mut Request, caller: &Principal) -> Result<Response> {
         let (query, sender): (DiscoverQuery, _) = (request.query()?, caller.sender(None));
-        let mut found = self.registry.discover(&query, &sender);
+        let mut found = self.router.ranking.discover(&query, &sender);
         // The registration may be a moment old.
         if found.agents.is_empty() && self.registry.catch_up().await.is_ok() {
-            found = self.registry.discover(&query, &sender);
+            found = self.router.ranking.discover(&query, &sender);
         }
         Ok(response::json(&found))
+    }
+
+    fn add_stats(&self, agents: &mut [AgentView]) {
+        let directory = self.registry.directory();
+        let scoreboard = self.router.ranking.scoreboard(&directory);
+        agents.iter_mut().for_each(|agent| agent.stats = scoreboard.stats(&agent.agent_id, None));
     }
 
     fn as_viewer<T>(&self, caller: &Principal, look: impl FnOnce(&Viewer<'_>) -> T) -> T {

@@ -59,7 +59,9 @@ impl Api {
         let fields = request.query()?;
         let payload = request.body(self.max_body, || too_large("The payload", self.max_body)).await?;
         let payload = Payload::new(payload).await;
-        let order = self.take_order(request, caller, fields, request.header(header::CONTENT_TYPE)?, payload).await?;
+        let mut order =
+            self.take_order(request, caller, fields, request.header(header::CONTENT_TYPE)?, payload).await?;
+        order.call.takes_stream = true;
         if let Some(terms) = order.async_terms() {
             return Box::pin(self.submit(&order, terms)).await.map_err(|error| order.traced(error));
         }

@@ -2,7 +2,9 @@
 
 mod agents;
 mod calls;
+mod events;
 mod guard;
+mod history;
 mod order;
 mod probes;
 mod request;
@@ -19,8 +21,16 @@ use tokio::{net::TcpListener, time::sleep};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    access::Tokens, bus::Bus, call::HTTP_BUFFER, delivery::Delivery, dispatch::Dispatcher, hosting::Hosting,
-    registry::Registry, routing::Router, tasks::Tasks, telemetry::Metrics,
+    access::Tokens,
+    bus::Bus,
+    call::HTTP_BUFFER,
+    delivery::Delivery,
+    dispatch::Dispatcher,
+    hosting::Hosting,
+    registry::Registry,
+    routing::Router,
+    tasks::Tasks,
+    telemetry::{CallLog, Metrics},
 };
 
 pub struct Api {
@@ -33,6 +43,7 @@ pub struct Api {
     pub dispatcher: Arc<Dispatcher>,
     pub router: Arc<Router>,
     pub metrics: Arc<Metrics>,
+    pub log: Arc<CallLog>,
     pub require_token: bool,
     pub max_body: usize,
     /// Cancelled when no more requests are taken.

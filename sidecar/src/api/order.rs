@@ -55,16 +55,25 @@ impl Api {
         let serving =
             || context.chain.last().filter(|id| *caller == Principal::Unverified && !self.tokens.is_protected(id));
         let sender = caller.sender(fields.sender.take().or_else(|| serving().cloned()));
-        context.extend(
-            fields.visited_agents.take().map(|list| list.0).unwrap_or_default(),
-            fields.hops,
-            fields.max_hops,
-        )?;
+        context.extend(&mut fields)?;
         sender.id.iter().for_each(|id| context.sent_by(id));
         let request_id = key.unwrap_or_else(|| rand::random::<u128>().into());
-        let envelope = Envelope { sender, request_id, content_type: content_type.map(String::from), context };
+        let envelope = Envelope {
+            call: Envelope::new_call_id(),
+            sender,
+            request_id,
+            content_type: content_type.map(String::from),
+            context,
+        };
         let (target, capability) = (fields.target.take(), fields.capability.take());
-        let call = Call { target, capability, timeout: fields.timeout.map(|timeout| timeout.0), envelope, payload };
+        let call = Call {
+            target,
+            capability,
+            timeout: fields.timeout.map(|timeout| timeout.0),
+            takes_stream: false,
+            envelope,
+            payload,
+        };
         let terms = if is_recorded { Some(self.terms_of(&call, &fields).await?) } else { None };
         Ok(Order { call, terms, is_async })
     }

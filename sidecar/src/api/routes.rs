@@ -2,7 +2,7 @@
 
 use http::Method;
 use percent_encoding::percent_decode_str;
-use reach_schemas::{AgentId, ErrorCode, Result, TaskId, strict::quoted};
+use reach_schemas::{AgentId, EntryKind, ErrorCode, ErrorType, Result, TaskId, TraceId, strict::quoted};
 
 use super::{
     Api,
@@ -31,6 +31,11 @@ enum Resource {
     Task(TaskId),
     CancelTask(TaskId),
     RetryTask(TaskId),
+    TaskEvents(TaskId),
+    Calls,
+    Trace(TraceId),
+    CancelTrace(TraceId),
+    Ratings,
     Status,
     Health,
     Ready,
@@ -60,6 +65,11 @@ impl Resource {
             ["v1", "tasks", id] => Self::Task(task_id(id)?),
             ["v1", "tasks", id, "cancel"] => Self::CancelTask(task_id(id)?),
             ["v1", "tasks", id, "retry"] => Self::RetryTask(task_id(id)?),
+            ["v1", "tasks", id, "events"] => Self::TaskEvents(task_id(id)?),
+            ["v1", "calls"] => Self::Calls,
+            ["v1", "traces", id] => Self::Trace(in_path(id)?),
+            ["v1", "traces", id, "cancel"] => Self::CancelTrace(in_path(id)?),
+            ["v1", "ratings"] => Self::Ratings,
             ["v1", "status"] => Self::Status,
             ["openapi.json"] => Self::OpenApi,
             _ => {
@@ -77,6 +87,7 @@ impl Resource {
             | Self::Heartbeat(_)
             | Self::CancelTask(_)
             | Self::RetryTask(_) => "POST",
+            Self::CancelTrace(_) | Self::Ratings => "POST",
             Self::Agent(_) => "GET, HEAD, DELETE",
             _ => "GET, HEAD",
         }
@@ -94,15 +105,20 @@ fn in_path<T: std::str::FromStr<Err = String>>(segment: &str) -> Result<T> {
 
 impl Api {
     pub(super) async fn answer(&self, mut request: Request, surface: Surface) -> Response {
+        let mut caller = Principal::Unverified;
         let answer = match Resource::at(request.head.uri.path(), surface) {
             Ok(resource) if !resource.methods().split(", ").any(|method| request.head.method == method) => {
                 Ok(response::wrong_method(resource.methods()))
             }
-            Ok(resource) => self.dispatch(resource, &mut request, surface).await,
+            Ok(resource) => self.dispatch(resource, &mut request, surface, &mut caller).await,
             Err(error) => Err(error),
         };
         request.discard_body();
         answer.unwrap_or_else(|error| {
+            // One with a trace was a call, and is in the log as that.
+            if error.kind == ErrorType::Forbidden && error.facts.trace_id.is_none() {
+                self.log_event(EntryKind::Refusal, &caller, None, Some(&error));
+            }
             // Not the message, which can quote what the caller sent.
             let (agent, trace_id) = (error.facts.agent.as_ref(), error.facts.trace_id.as_ref());
             let (agent, trace_id) = (agent.map(tracing::field::display), trace_id.map(tracing::field::display));
@@ -112,29 +128,40 @@ impl Api {
     }
 
     /// Everything but calls is boxed, to keep small the future that each request needs.
-    async fn dispatch(&self, resource: Resource, request: &mut Request, surface: Surface) -> Result<Response> {
-        let caller = match resource {
+    async fn dispatch(
+        &self,
+        resource: Resource,
+        request: &mut Request,
+        surface: Surface,
+        caller: &mut Principal,
+    ) -> Result<Response> {
+        *caller = match resource {
             Resource::Health | Resource::Ready => Principal::Unverified,
             Resource::Metrics if surface == Surface::Monitoring => Principal::Unverified,
             Resource::Metrics | Resource::OpenApi => self.identify(request).await?,
             _ => self.authenticate(request).await?,
         };
         match resource {
-            Resource::Route => self.route(request, &caller).await,
-            Resource::Call => self.call(request, &caller).await,
-            Resource::Register => Box::pin(self.register(request, &caller)).await,
-            Resource::Agents => self.list_agents(request, &caller),
+            Resource::Route => self.route(request, caller).await,
+            Resource::Call => self.call(request, caller).await,
+            Resource::Register => Box::pin(self.register(request, caller)).await,
+            Resource::Agents => self.list_agents(request, caller),
             Resource::Agent(id) if request.head.method == Method::DELETE => {
-                Box::pin(self.leave(&id, request, &caller)).await
+                Box::pin(self.leave(&id, request, caller)).await
             }
-            Resource::Agent(id) => Box::pin(self.show_agent(&id, &caller)).await,
-            Resource::Heartbeat(id) => Box::pin(self.heartbeat(&id, request, &caller)).await,
-            Resource::Discover => Box::pin(self.discover(request, &caller)).await,
-            Resource::Tasks => Box::pin(self.list_tasks(request, &caller)).await,
-            Resource::Task(id) => Box::pin(self.show_task(id, request, &caller)).await,
-            Resource::CancelTask(id) => Box::pin(self.cancel_task(id, &caller)).await,
-            Resource::RetryTask(id) => Box::pin(self.retry_task(id, &caller)).await,
-            Resource::Status => Ok(self.status(&caller)),
+            Resource::Agent(id) => Box::pin(self.show_agent(&id, caller)).await,
+            Resource::Heartbeat(id) => Box::pin(self.heartbeat(&id, request, caller)).await,
+            Resource::Discover => Box::pin(self.discover(request, caller)).await,
+            Resource::Tasks => Box::pin(self.list_tasks(request, caller)).await,
+            Resource::Task(id) => Box::pin(self.show_task(id, request, caller)).await,
+            Resource::CancelTask(id) => Box::pin(self.cancel_task(id, caller)).await,
+            Resource::RetryTask(id) => Box::pin(self.retry_task(id, caller)).await,
+            Resource::TaskEvents(id) => Box::pin(self.task_events(id, request, caller)).await,
+            Resource::Calls => Box::pin(self.search_calls(request, caller)).await,
+            Resource::Trace(id) => Box::pin(self.show_trace(id, caller)).await,
+            Resource::CancelTrace(id) => Box::pin(self.cancel_trace(id, caller)).await,
+            Resource::Ratings => Box::pin(self.rate(request, caller)).await,
+            Resource::Status => Ok(self.status(caller)),
             Resource::Health => Ok(Self::health()),
             Resource::Ready => self.readiness(),
             Resource::Metrics => Ok(self.metrics()),

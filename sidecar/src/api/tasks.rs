@@ -21,9 +21,13 @@ const LARGEST_PAGE: usize = 1000;
 
 /// What a caller wants to do with a task.
 #[derive(PartialEq)]
-enum Intent {
+pub enum Intent {
     Read,
     Change,
+}
+
+pub fn page_size(limit: Option<usize>) -> usize {
+    limit.unwrap_or(DEFAULT_PAGE).clamp(1, LARGEST_PAGE)
 }
 
 fn may(caller: &Principal, intent: Intent, task: &Task) -> bool {
@@ -38,7 +42,7 @@ fn may(caller: &Principal, intent: Intent, task: &Task) -> bool {
 
 impl Api {
     /// Another caller's task looks like none at all.
-    async fn task_for(&self, caller: &Principal, intent: Intent, id: TaskId) -> Result<Record> {
+    pub(super) async fn task_for(&self, caller: &Principal, intent: Intent, id: TaskId) -> Result<Record> {
         self.tasks.current(id).await?.filter(|record| may(caller, intent, &record.task)).ok_or_else(not_found)
     }
 
@@ -55,7 +59,10 @@ impl Api {
         let mut watch = self.tasks.watch(id).await?;
         let task = self.task_for(caller, Intent::Read, id).await?.task;
         // A stopping sidecar answers early, as if the time were up.
-        let waited = self.closing.run_until_cancelled(watch.until_settled(task.clone(), Instant::now() + wait)).await;
+        let waited = self
+            .closing
+            .run_until_cancelled(Box::pin(watch.until(task.clone(), Instant::now() + wait, Task::is_settled)))
+            .await;
         self.task_response(&waited.unwrap_or(Ok(task))?).await
     }
 
@@ -116,7 +123,7 @@ impl Api {
                 )
             }
             None => {
-                let wanted = Selection { owner, status, limit: limit.unwrap_or(DEFAULT_PAGE).clamp(1, LARGEST_PAGE) };
+                let wanted = Selection { owner, status, limit: page_size(limit) };
                 self.tasks.list(&wanted, cursor.map(|cursor| cursor.parse()).transpose()?).await?
             }
         };

@@ -22,6 +22,8 @@ pub struct StoreSpec {
 pub enum Kind {
     /// One value for each key.
     Bucket,
+    /// As a bucket, but when full it drops its oldest.
+    Cache,
     /// Any number of messages for each key. When full, it refuses more.
     Shelf,
     /// As a shelf, but when full it drops its oldest.
@@ -47,7 +49,7 @@ impl StoreSpec {
     pub(super) fn names(&self, mesh: &MeshName) -> (String, String) {
         let name = format!("reach-{mesh}-{}", self.name);
         match self.kind {
-            Kind::Bucket => (format!("KV_{name}"), format!("$KV.{name}.")),
+            Kind::Bucket | Kind::Cache => (format!("KV_{name}"), format!("$KV.{name}.")),
             _ => (name, format!("reach.{mesh}.{}.", self.name)),
         }
     }
@@ -85,11 +87,11 @@ impl Store {
         let mut config = Config {
             name: self.0.stream.clone(),
             subjects: vec![self.subject(">")],
-            max_messages_per_subject: if kind == Kind::Bucket { 1 } else { -1 },
+            max_messages_per_subject: if matches!(kind, Kind::Bucket | Kind::Cache) { 1 } else { -1 },
             max_age: retention.unwrap_or_default(),
             // Newer servers allow only 1,000 unless told a number.
             max_consumers: 1_000_000,
-            discard: if kind == Kind::Log { DiscardPolicy::Old } else { DiscardPolicy::New },
+            discard: if matches!(kind, Kind::Log | Kind::Cache) { DiscardPolicy::Old } else { DiscardPolicy::New },
             retention: if kind == Kind::Queue { RetentionPolicy::WorkQueue } else { RetentionPolicy::Limits },
             num_replicas: self.bus().0.replicas.unwrap_or(if is_cluster { 3 } else { 1 }),
             ..Default::default()

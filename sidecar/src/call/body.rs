@@ -11,10 +11,7 @@ use futures_util::{
     stream::{self, BoxStream},
 };
 use reach_schemas::{Error, ErrorCode, Result};
-use tokio::{
-    sync::mpsc,
-    time::{Instant, timeout_at},
-};
+use tokio::sync::mpsc;
 
 pub enum Body {
     Whole(Bytes),
@@ -52,32 +49,30 @@ impl Body {
         self
     }
 
-    /// Ends the body in `late()` at `deadline`, and lets go of its source then even if nobody is reading.
-    pub fn until(self, deadline: Instant, late: impl Fn() -> Error + Send + 'static) -> Self {
+    /// Ends the body in the error that `interruption` gives, and lets go of its source then even if nobody is reading.
+    pub fn until(self, interruption: impl Future<Output = Error> + Send + 'static) -> Self {
         let Self::Streamed(mut chunks) = self else { return self };
-        let (length, (sender, receiver)) = (chunks.remaining, mpsc::channel(2));
+        let (length, (sender, mut receiver)) = (chunks.remaining, mpsc::channel(2));
         tokio::spawn(async move {
             let pumping = async {
-                loop {
-                    let next = tokio::select! {
-                        next = chunks.next() => next,
-                        () = sender.closed() => return,
-                    };
-                    let goes_on = matches!(next, Some(Ok(_)));
-                    if sender.send(next).await.is_err() || !goes_on {
-                        return;
-                    }
+                while let Some(next) = chunks.next().await {
+                    drop(sender.send(Ok(next?)).await);
                 }
+                Ok(())
             };
-            if timeout_at(deadline, pumping).await.is_err() {
-                chunks.end(Some(ErrorCode::DeadlineExceeded));
+            let broken = tokio::select! {
+                biased;
+                () = sender.closed() => None,
+                error = interruption => Some(error),
+                pumped = pumping => pumped.err(),
+            };
+            if let Some(error) = broken {
+                chunks.end(Some(error.code));
+                drop(chunks);
+                drop(sender.send(Err(error)).await);
             }
         });
-        let pumped = stream::try_unfold((receiver, late), |(mut receiver, late)| async move {
-            let next = receiver.recv().await.ok_or_else(&late)?.transpose()?;
-            Ok(next.map(|chunk| (chunk, (receiver, late))))
-        });
-        Self::streamed(length, pumped)
+        Self::streamed(length, stream::poll_fn(move |context| receiver.poll_recv(context)))
     }
 
     /// The whole body, or `too_large` as soon as it is known to exceed `limit`.

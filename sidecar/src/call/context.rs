@@ -3,13 +3,14 @@
 use std::{fmt, str::FromStr};
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
-use reach_schemas::{Agent, AgentId, ErrorCode, Result, TraceId};
+use reach_schemas::{Agent, AgentId, CallRequest, ErrorCode, Result, TraceId};
 use serde::{Deserialize, Serialize};
 
-use crate::digest::digest;
+use crate::{bus::ServerTime, digest::digest};
 
 const DEFAULT_MAX_HOPS: u32 = 8;
 const HIGHEST_MAX_HOPS: u32 = 32;
+const DEFAULT_MAX_CALLS: u32 = 1000;
 const HEADER_VERSION: &str = "1.";
 
 /// Where in its tree a call stands.
@@ -22,21 +23,51 @@ pub struct Context {
     /// The calls that led here.
     pub hops: u32,
     pub max_hops: u32,
+    /// The budget that the call counts against. One trace can hold several trees.
+    pub tree: u64,
+    pub max_calls: u32,
+    /// The call that its sender is serving, and when that must end.
+    pub parent: Option<u64>,
+    pub deadline: Option<ServerTime>,
 }
 
 impl Context {
     pub fn root(trace_id: TraceId, sampled: bool) -> Self {
-        Self { trace_id, sampled, chain: Vec::new(), hops: 0, max_hops: DEFAULT_MAX_HOPS }
+        Self {
+            trace_id,
+            sampled,
+            chain: Vec::new(),
+            hops: 0,
+            max_hops: DEFAULT_MAX_HOPS,
+            tree: rand::random(),
+            max_calls: DEFAULT_MAX_CALLS,
+            parent: None,
+            deadline: None,
+        }
+    }
+
+    pub fn is_nested(&self) -> bool {
+        self.hops > 0 || self.parent.is_some()
     }
 
     /// Adds what the caller says of the chain. That can only tighten the rules of a nested call.
-    pub fn extend(&mut self, visited: Vec<AgentId>, hops: Option<u32>, max_hops: Option<u32>) -> Result<()> {
-        let ceiling = if self.hops == 0 { HIGHEST_MAX_HOPS } else { self.max_hops };
+    pub fn extend(&mut self, fields: &mut CallRequest<()>) -> Result<()> {
+        let (visited, CallRequest { hops, max_hops, max_calls, .. }) =
+            (fields.visited_agents.take().map(|list| list.0).unwrap_or_default(), &*fields);
         if max_hops.is_some_and(|limit| !(1..=HIGHEST_MAX_HOPS).contains(&limit)) {
             return Err(ErrorCode::BadRequest.because(format!("max_hops must be 1 to {HIGHEST_MAX_HOPS}.")));
         }
-        self.max_hops = max_hops.unwrap_or(self.max_hops).min(ceiling);
+        let had_context = self.is_nested();
         self.hops = self.hops.max(hops.unwrap_or(0)).max(visited.len().saturating_sub(1) as u32);
+        let limit = |given: Option<u32>, inherited: u32| {
+            given.map_or(inherited, |given| if had_context { given.min(inherited) } else { given })
+        };
+        (self.max_hops, self.max_calls) =
+            (limit(*max_hops, self.max_hops), limit(max_calls.map(Into::into), self.max_calls));
+        if self.is_nested() && !had_context {
+            // With the chain in fields, the trace is all that the calls of one tree have in common.
+            self.tree = digest(&[self.trace_id.as_str().as_bytes()]) as u64;
+        }
         // A longer list has used up every hop already.
         let known = self.chain.clone();
         self.chain
@@ -149,10 +180,17 @@ mod tests {
     #[test]
     fn only_a_first_call_can_raise_the_limit() {
         let mut first = Context::root(1.into(), false);
-        first.extend(vec![], None, Some(12)).unwrap();
+        first.extend(&mut CallRequest { max_hops: Some(12), ..Default::default() }).unwrap();
         let mut nested = first.entering(&agent("a", false).id);
-        nested.extend(vec![], Some(0), Some(20)).unwrap();
-        assert_eq!((nested.hops, nested.max_hops), (1, 12));
+        nested
+            .extend(&mut CallRequest {
+                hops: Some(0),
+                max_hops: Some(20),
+                max_calls: 5000.try_into().ok(),
+                ..Default::default()
+            })
+            .unwrap();
+        assert_eq!((nested.hops, nested.max_hops, nested.max_calls), (1, 12, 1000));
     }
 
     #[test]

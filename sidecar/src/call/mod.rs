@@ -13,18 +13,24 @@ pub use body::Body;
 pub use buffer::Room;
 pub use context::{Context, TraceParent};
 pub use payload::Payload;
-use reach_schemas::{AgentId, CapabilityName, ErrorCode, RequestId};
+use reach_schemas::{AgentId, CapabilityName, EntryKind, ErrorCode, RequestId};
 pub use reply::{agent_error, as_reply};
 pub use schema::InputSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::access::Sender;
+use crate::{
+    access::Sender,
+    bus::ServerTime,
+    telemetry::{Entry, Standing},
+};
 
 /// What every entrance builds, and the router takes.
 pub struct Call {
     pub target: Option<AgentId>,
     pub capability: Option<CapabilityName>,
     pub timeout: Option<Duration>,
+    /// Whether its caller can use the start of an answer before the end has come.
+    pub takes_stream: bool,
     pub envelope: Envelope,
     pub payload: Payload,
 }
@@ -32,10 +38,37 @@ pub struct Call {
 /// What travels with the payload to whichever agent gets it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Envelope {
+    /// Names this call within its tree. Never 0.
+    pub call: u64,
     pub sender: Sender,
     pub request_id: RequestId,
     pub content_type: Option<String>,
     pub context: Context,
+}
+
+impl Envelope {
+    pub fn new_call_id() -> u64 {
+        rand::random::<u64>().max(1)
+    }
+
+    /// What the envelope has to say in the call log.
+    pub fn log_entry(&self, standing: Standing, started: ServerTime) -> Entry {
+        Entry {
+            kind: EntryKind::Call,
+            started,
+            took_micros: 0,
+            trace_id: self.context.trace_id.clone(),
+            call: self.call,
+            parent: self.context.parent,
+            sender: self.sender.actor(),
+            agent: None,
+            capability: None,
+            standing,
+            agent_status: None,
+            task: None,
+            setbacks: Vec::new(),
+        }
+    }
 }
 
 /// What an agent answered, its own errors included.

@@ -60,6 +60,12 @@ pub struct Call {
     /// Deliver the finished task to the sender's own endpoint
     #[arg(long, env = "REACH_CALLBACK", value_parser = FalseyValueParser::new())]
     callback: bool,
+    /// The longest chain of calls below this one [default: 8]
+    #[arg(long, env = "REACH_MAX_HOPS", value_name = "N")]
+    max_hops: Option<u32>,
+    /// The most calls in the whole tree [default: 1000]
+    #[arg(long, env = "REACH_MAX_CALLS", value_name = "N")]
+    max_calls: Option<NonZeroU32>,
     /// The Reach-Context of the call being served, which makes this one a part of it
     #[arg(long, env = "REACH_CONTEXT", value_name = "CONTEXT")]
     context: Option<String>,
@@ -84,6 +90,8 @@ impl Call {
             run_timeout: self.run_timeout,
             expires_in: self.expires_in,
             max_attempts: self.max_attempts,
+            max_hops: self.max_hops,
+            max_calls: self.max_calls,
             callback: self.callback.then_some(true),
             timeout: Some(self.timeout.unwrap_or(NO_TIMEOUT)),
             payload: payload.map(|written| read_payload(written)).transpose()?,

@@ -13,6 +13,15 @@ use super::{
 pub struct Discover {
     /// A capability's name, a part of it, or a near spelling [default: everything]
     capability: Option<String>,
+    /// Words to look for in names, descriptions, tags and fields
+    #[arg(short, long, env = "REACH_QUERY", value_name = "TEXT")]
+    query: Option<String>,
+    /// Fields that its input or output must have
+    #[arg(long, env = "REACH_FIELDS", value_name = "NAME[,NAME]")]
+    fields: Option<String>,
+    /// Tags that it or its agent must have
+    #[arg(long, env = "REACH_TAG", value_name = "TAG[,TAG]")]
+    tag: Option<String>,
     /// The most providers to list [default: 50]
     #[arg(long, env = "REACH_LIMIT", value_name = "N")]
     limit: Option<usize>,
@@ -22,13 +31,20 @@ pub struct Discover {
 
 impl Discover {
     pub async fn run(self, place: &Place) -> anyhow::Result<ExitCode> {
-        let query = DiscoverQuery { capability: self.capability, limit: self.limit };
+        let query = DiscoverQuery {
+            capability: self.capability,
+            q: self.query,
+            fields: self.fields,
+            tag: self.tag,
+            limit: self.limit,
+        };
         let found = output::or_json_error(self.client.client(place)?.discover(&query).await, self.client.json)?;
         if self.client.json {
             output::json(&found)?;
             return Ok(ExitCode::SUCCESS);
         }
-        let header = ["AGENT", "CAPABILITY", "MATCH", "CALLS", "SUCCESS", "LATENCY", "DESCRIPTION"];
+        let header =
+            ["AGENT", "CAPABILITY", "MATCH", "SCORE", "CALLS", "SUCCESS", "LATENCY", "BUSY", "RATING", "DESCRIPTION"];
         output::table(header, found.agents.into_iter().map(row), "No live agent matches.")?;
         if found.hidden > 0 {
             eprintln!("{} more matched that this caller may not call.", found.hidden);
@@ -37,7 +53,7 @@ impl Discover {
     }
 }
 
-fn row(provider: Provider) -> [String; 7] {
+fn row(provider: Provider) -> [String; 10] {
     let [calls, success, latency] = output::figures(&provider.stats);
     let matched: &str = provider.matched.into();
     let description = provider.description.unwrap_or_default();
@@ -45,9 +61,12 @@ fn row(provider: Provider) -> [String; 7] {
         provider.agent_id.to_string(),
         provider.capability.to_string(),
         matched.into(),
+        format!("{:.3}", provider.score),
         calls,
         success,
         latency,
+        provider.stats.in_flight.to_string(),
+        output::or_dash(provider.stats.rating.map(|stars| format!("{stars:.1}"))),
         description,
     ]
 }

@@ -2,6 +2,7 @@
 
 mod agents;
 mod call;
+mod calls;
 mod discover;
 mod doctor;
 mod manifest_file;
@@ -11,6 +12,7 @@ mod run;
 mod serving;
 mod task;
 mod token;
+mod trace;
 mod up;
 
 use std::process::ExitCode;
@@ -47,6 +49,10 @@ enum Command {
     Call(call::Call),
     /// List, show, wait for, cancel or retry tasks
     Task(task::Task),
+    /// Search the log of calls
+    Calls(calls::Calls),
+    /// Show a call tree with its timings and outcomes, or cancel it
+    Trace(trace::Trace),
     /// Check this machine's set-up, and say what to mend
     Doctor(doctor::Doctor),
 }
@@ -62,6 +68,8 @@ pub fn main() -> ExitCode {
             Command::Discover(command) => command.run(&place).await,
             Command::Call(command) => command.run(&place).await,
             Command::Task(command) => command.run(&place).await,
+            Command::Calls(command) => command.run(&place).await,
+            Command::Trace(command) => command.run(&place).await,
             Command::Doctor(command) => command.run(&place).await,
         }
     };

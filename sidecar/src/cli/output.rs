@@ -6,7 +6,7 @@ use std::{
 };
 
 use comfy_table::{Table, presets};
-use reach_schemas::{Stats, Timestamp};
+use reach_schemas::{CallEntry, Stats, Timestamp};
 use serde::Serialize;
 use serde_json::value::RawValue;
 
@@ -67,14 +67,31 @@ pub fn age(then: Timestamp) -> String {
     }
 }
 
+pub fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+pub fn milliseconds(time: Option<f64>) -> String {
+    or_dash(time.map(|time| if time < 10_000.0 { format!("{time:.1} ms") } else { format!("{:.1} s", time / 1000.0) }))
+}
+
 /// The columns CALLS, SUCCESS and LATENCY.
 pub fn figures(stats: &Stats) -> [String; 3] {
-    let or_dash = |figure: Option<String>| figure.unwrap_or("-".into());
     [
         stats.calls.to_string(),
         or_dash(stats.success_rate.map(|rate| format!("{:.0}%", rate * 100.0))),
-        or_dash(stats.latency_ms.map(|latency| format!("{latency:.1} ms"))),
+        milliseconds(stats.latency_ms),
     ]
+}
+
+/// How a call ended, and what went wrong on the way.
+pub fn outcome(call: &CallEntry) -> String {
+    let status =
+        call.agent_status.filter(|_| call.outcome != "ok").map(|status| format!(" {status}")).unwrap_or_default();
+    let mut causes: Vec<_> =
+        call.setbacks.iter().map(|setback| format!("{} at {}", setback.code.as_str(), setback.agent)).collect();
+    causes.dedup();
+    format!("{}{status}{}{}", call.outcome, if causes.is_empty() { "" } else { " after " }, causes.join(", "))
 }
 
 /// With `--json`, a sidecar's error is a result like any other, and goes to stdout.

@@ -3,7 +3,7 @@
 use std::{process::ExitCode, time::Duration};
 
 use reach_client::Client;
-use reach_schemas::{Seconds, TaskId, TaskPage, TaskStatus, TaskView, TasksQuery};
+use reach_schemas::{Rating, Seconds, TaskId, TaskPage, TaskStatus, TaskView, TasksQuery};
 
 use super::{
     options::{ClientOptions, Place},
@@ -45,6 +45,8 @@ enum Action {
     Cancel { id: TaskId },
     /// Run a failed or cancelled task again
     Retry { id: TaskId },
+    /// Rate a finished call from 1 to 5, for the ranking
+    Rate { id: TaskId, rating: u8 },
 }
 
 impl Task {
@@ -64,6 +66,10 @@ impl Task {
                     &output::or_json_error(client.wait_for_task(id, patience).await, as_json)?,
                     as_json,
                 );
+            }
+            Action::Rate { id, rating } => {
+                let given = output::or_json_error(client.rate(&Rating { task_id: id, rating }).await, as_json)?;
+                return if as_json { output::json(&given) } else { Ok(()) }.map(|()| ExitCode::SUCCESS);
             }
             Action::Show { id } => client.task(id).await,
             Action::Cancel { id } => client.cancel_task(id).await,

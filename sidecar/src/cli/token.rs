@@ -7,13 +7,14 @@ use std::{
 
 use anyhow::{Context, ensure};
 use clap::builder::FalseyValueParser;
-use reach_schemas::AgentId;
+use reach_schemas::{AgentId, EntryKind};
 use serde_json::json;
 
 use super::{options::Place, output};
 use crate::{
     access::{Principal, Tokens},
     bus::Broker,
+    telemetry::{CallLog, Entry},
 };
 
 #[derive(clap::Args)]
@@ -47,15 +48,29 @@ impl Token {
         );
         let bus = place.broker_soon(&self.broker).await?.connect(place.mesh.clone()).await?;
         let tokens = Tokens::open(&bus, None).await.context("cannot open the mesh")?;
+        let log = CallLog::new(&bus);
+        let record = |kind, holder: &Principal| {
+            log.record(&Entry::event(
+                kind,
+                Principal::Operator.sender(None).actor(),
+                holder.sender(None).id,
+                None,
+                bus.now(),
+            ));
+        };
         if self.list {
             list(&tokens, self.json)?;
         } else if let Some(which) = self.revoke {
-            let count = tokens.revoke(which.trim()).await?;
-            ensure!(count > 0, "no token matches: `reach token --list` shows what there is");
-            eprintln!("Revoked {count} token{}.", if count == 1 { "" } else { "s" });
+            let holders = tokens.revoke(which.trim()).await?;
+            ensure!(!holders.is_empty(), "no token matches: `reach token --list` shows what there is");
+            holders.iter().for_each(|holder| record(EntryKind::RevokeToken, holder));
+            eprintln!("Revoked {} token{}.", holders.len(), if holders.len() == 1 { "" } else { "s" });
         } else {
-            output::line(tokens.issue(self.id.map_or(Principal::Operator, Principal::Agent)).await?.expose())?;
+            let holder = self.id.map_or(Principal::Operator, Principal::Agent);
+            output::line(tokens.issue(holder.clone()).await?.expose())?;
+            record(EntryKind::IssueToken, &holder);
         }
+        log.flush().await;
         Ok(ExitCode::SUCCESS)
     }
 }

@@ -15,6 +15,7 @@ use crate::{
     bus::{BusError, Line, Switchboard},
     busy_poll::BusyPoll,
     call::{Answer, Body, Payload, Room},
+    ranking::Figures,
 };
 
 /// A call that seems older than this is run only once its caller confirms that it still waits.
@@ -27,6 +28,7 @@ impl Delivery {
         switchboard: &Arc<Switchboard>,
         busy_poll: Arc<BusyPoll>,
     ) -> Result<(), BusError> {
+        tokio::spawn(self.clone().look_after_visits(self.log.flush_requests().await?));
         let delivery = self.clone();
         switchboard
             .listen(move |line, first| {
@@ -52,9 +54,12 @@ impl Delivery {
                 payload: &payload,
                 terms: head.terms.as_deref(),
                 deadline,
+                only_if_free: head.only_if_free,
             };
             match channel.attend(pin!(self.deliver(&parcel))).await?? {
-                Response::Answer(answer) => send_answer(&mut channel, answer).await,
+                Response::Answer(answer) => {
+                    send_answer(&mut channel, answer, self.ranking.figures(&parcel.seat(parcel.capability))).await
+                }
                 Response::Follow { is_repeat } => channel.send(Frame::Follow(is_repeat), &mut Bytes::new()),
             }
         };
@@ -95,8 +100,8 @@ async fn receive_payload(
     }
 }
 
-async fn send_answer(channel: &mut Channel, Answer { head, body }: Answer) -> Result<(), Break> {
-    let frame = Frame::Answer(head, body.length());
+async fn send_answer(channel: &mut Channel, Answer { head, body }: Answer, figures: Figures) -> Result<(), Break> {
+    let frame = Frame::Answer(head, body.length(), figures);
     match body {
         Body::Whole(mut bytes) => {
             channel.send(frame, &mut bytes)?;

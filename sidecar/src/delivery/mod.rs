@@ -20,14 +20,16 @@ use tokio_util::{
     sync::CancellationToken,
     task::{TaskTracker, task_tracker::TaskTrackerToken},
 };
-use visit::Visit;
+use visit::{Serving, Visit};
 
 use crate::{
     call::{Answer, Context, Envelope, Payload},
     hosting::{Hosting, Resident, Setup},
+    ranking::{Ranking, Seat},
     registry::{InstanceId, Presence},
     tasks::{Tasks, Terms},
-    telemetry::Metrics,
+    telemetry::{CallLog, Metrics},
+    trees::Trees,
 };
 
 /// A call addressed to one instance.
@@ -40,6 +42,14 @@ pub struct Parcel<'a> {
     /// For a recorded call.
     pub terms: Option<&'a Terms>,
     pub deadline: Instant,
+    /// Refuse it rather than put it in line.
+    pub only_if_free: bool,
+}
+
+impl Parcel<'_> {
+    fn seat(&self, capability: Option<&CapabilityName>) -> Seat {
+        Seat { agent: self.agent.clone(), instance: self.instance, capability: capability.cloned() }
+    }
 }
 
 pub enum Response {
@@ -53,10 +63,13 @@ pub enum Response {
 pub struct Delivery {
     hosting: Arc<Hosting>,
     tasks: Arc<Tasks>,
+    ranking: Arc<Ranking>,
+    trees: Arc<Trees>,
     metrics: Arc<Metrics>,
+    log: Arc<CallLog>,
     max_body: usize,
-    /// The context of each call that an agent is serving, by the span in its `traceparent`.
-    serving: Mutex<HashMap<u64, Context>>,
+    /// By the call's id, which is also the span in its `traceparent`.
+    serving: Mutex<HashMap<u64, Serving>>,
     /// Everything that a shutdown waits for.
     in_flight: TaskTracker,
     hand_back: CancellationToken,
@@ -96,14 +109,22 @@ impl Passage<'_> {
 }
 
 impl Delivery {
-    pub fn new(hosting: Arc<Hosting>, tasks: Arc<Tasks>, metrics: Arc<Metrics>, max_body: usize) -> Arc<Self> {
+    pub fn new(
+        hosting: Arc<Hosting>,
+        tasks: Arc<Tasks>,
+        ranking: Arc<Ranking>,
+        trees: Arc<Trees>,
+        metrics: Arc<Metrics>,
+        log: Arc<CallLog>,
+        max_body: usize,
+    ) -> Arc<Self> {
         let (serving, in_flight, hand_back) = Default::default();
-        Arc::new(Self { hosting, tasks, metrics, max_body, serving, in_flight, hand_back })
+        Arc::new(Self { hosting, tasks, ranking, trees, metrics, log, max_body, serving, in_flight, hand_back })
     }
 
     /// The context of the call that was delivered with this span, while its agent still serves it.
     pub fn context_of(&self, span: u64) -> Option<Context> {
-        self.serving.lock().get(&span).cloned()
+        self.serving.lock().get(&span).map(|call| call.context.clone())
     }
 
     /// Makes a shutdown wait for as long as the token lives.
@@ -124,6 +145,9 @@ impl Delivery {
     pub async fn deliver(self: &Arc<Self>, parcel: &Parcel<'_>) -> Result<Response> {
         let resident = self.resident(parcel)?;
         let setup = resident.setup();
+        if parcel.only_if_free && setup.slots.in_use() >= setup.slots.limit {
+            return Err(ErrorCode::Overloaded.because("The agent has no free slot."));
+        }
         let mut capability = None;
         let admitting = async {
             capability = screen(&setup.manifest, parcel.capability, parcel.envelope, parcel.payload)?;
@@ -134,15 +158,14 @@ impl Delivery {
             (Ok(passage), None) => self.hand_over(parcel, passage).await.map(Response::Answer),
             (Ok(passage), Some(terms)) => self.record(parcel, terms, passage).await,
             (Err(refusal), _) => {
-                Visit::new(self, parcel.agent, capability.map(|capability| capability.name.clone()))
-                    .end(Some(refusal.code));
+                Visit::new(self, parcel.seat(capability.map(|capability| &capability.name))).end(Some(refusal.code));
                 Err(refusal)
             }
         }
     }
 
     fn resident(&self, parcel: &Parcel<'_>) -> Result<Arc<Resident>> {
-        let is_nested = parcel.envelope.context.hops > 0;
+        let is_nested = parcel.envelope.context.is_nested();
         let takes_it = |resident: &Arc<Resident>| match resident.presence() {
             Presence::Draining => is_nested,
             presence => presence.may_take_calls(),
@@ -156,29 +179,32 @@ impl Delivery {
     async fn hand_over(self: &Arc<Self>, parcel: &Parcel<'_>, passage: Passage<'_>) -> Result<Answer> {
         let Passage { resident, setup, capability } = passage;
         let name = capability.map(|capability| &capability.name);
-        let (mut visit, mut stage) = (Visit::new(self, parcel.agent, name.cloned()), Stage::InLine);
+        let (mut visit, mut stage) = (Visit::new(self, parcel.seat(name)), Stage::InLine);
         let delivering = async {
             let slot = setup.slots.take(parcel.agent).await?;
             stage = Stage::Connecting;
             let connection = connect(resident, setup, capability).await?;
             stage = Stage::Sent;
             let (envelope, payload) = (parcel.envelope, &parcel.payload.bytes);
-            let request = visit.begin(&Handover {
-                envelope,
-                capability: name,
-                payload,
-                attempt: 1,
-                task: None,
-                is_result: false,
-            });
-            let answer = handover::exchange(connection, request).await?;
-            Ok(answer.finally(move |_| drop(slot)))
+            let handover = Handover { envelope, capability: name, payload, attempt: 1, task: None, is_result: false };
+            let (request, mut stop) = visit.begin(&handover, parcel.deadline)?;
+            let answer = tokio::select! {
+                biased;
+                answer = handover::exchange(connection, request) => answer?,
+                cancelled = stop.requested() => return Err(cancelled),
+            };
+            visit.agent_status = Some(answer.head.status);
+            Ok((answer.finally(move |_| drop(slot)), stop))
         };
         match timeout_at(parcel.deadline, delivering).await.unwrap_or_else(|_| Err(too_late(parcel.agent, stage))) {
-            Ok(answer) => {
+            Ok((answer, mut stop)) => {
                 let (Answer { head, body }, agent) =
                     (answer.finally(move |failure| visit.end(failure)), parcel.agent.clone());
-                Ok(Answer { head, body: body.until(parcel.deadline, move || too_late(&agent, Stage::Sent)) })
+                let deadline = parcel.deadline;
+                let interruption = async move {
+                    timeout_at(deadline, stop.requested()).await.unwrap_or_else(|_| too_late(&agent, Stage::Sent))
+                };
+                Ok(Answer { head, body: body.until(interruption) })
             }
             Err(error) => {
                 visit.end(Some(error.code));

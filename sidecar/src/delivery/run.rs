@@ -4,13 +4,18 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use reach_schemas::{Capability, Delivered, ErrorCode, Result, Seconds};
-use tokio::time::{Instant, timeout_at};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep_until},
+};
 
 use super::{Delivery, Parcel, Passage, Response, Visit, handover::Handover};
 use crate::{
     call::{Answer, AnswerHead, Body},
     hosting::{Connection, Resident, Setup, Slot},
-    tasks::{Claim, Ended, Ending, Outcome, State, Submitted, Task, Terms, result_lost},
+    ranking::Seat,
+    registry::InstanceId,
+    tasks::{Claim, Ended, Ending, Outcome, Received, State, Submitted, Task, Terms, result_lost},
     work::detached,
 };
 
@@ -18,6 +23,7 @@ const DEFAULT_RUN_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// All that a run needs, gathered before its claim so that a claim is never wasted.
 pub struct Run {
+    pub instance: InstanceId,
     pub payload: Bytes,
     pub connection: Connection,
     pub slot: Slot,
@@ -51,32 +57,44 @@ impl Delivery {
         };
         // Before the record, so that a refused connection leaves the key unused.
         let connection = connect(resident, setup, capability).await?;
-        let run = Run { payload, connection, slot, timeout: run_timeout(terms, setup, capability) };
-        let (delivery, in_flight) = (self.clone(), self.in_flight.token());
-        detached(async move {
-            let _in_flight = in_flight;
-            let Some(claim) = delivery.tasks.start(task, run.payload.clone()).await.map_err(unsure)? else {
-                run.connection.release();
-                return Ok(Response::Follow { is_repeat: true });
+        let run =
+            Run { instance: resident.id, payload, connection, slot, timeout: run_timeout(terms, setup, capability) };
+        let (delivery, (respond, response)) = (self.clone(), oneshot::channel());
+        // In a task of its own, since the run goes on if its caller leaves.
+        self.in_flight.spawn(async move {
+            let mut respond = Some(respond);
+            let mut answer = |response| {
+                respond.take().into_iter().zip([response]).for_each(|(to, response)| drop(to.send(response)))
             };
-            Ok(match delivery.run(claim, run).await {
-                (
-                    Ended {
-                        task: Task { state: State::Settled { outcome: Outcome::Answered(head, _), .. }, .. }, ..
-                    },
-                    Some(body),
-                ) => Response::Answer(Answer { head, body: Body::Whole(body) }),
-                _ => Response::Follow { is_repeat: false },
-            })
-        })
-        .await
+            let claim = match delivery.tasks.start(task, run.payload.clone()).await {
+                Ok(Some(claim)) => claim,
+                Ok(None) => {
+                    run.connection.release();
+                    return answer(Ok(Response::Follow { is_repeat: true }));
+                }
+                Err(error) => return answer(Err(unsure(error))),
+            };
+            let follow = || Ok(Response::Follow { is_repeat: false });
+            let (ended, body) = delivery.run(claim, run, || answer(follow())).await;
+            answer(match (ended.task.state, body) {
+                (State::Settled { outcome: Outcome::Answered(head, _), .. }, Some(body)) => {
+                    Ok(Response::Answer(Answer { head, body: Body::Whole(body) }))
+                }
+                _ => follow(),
+            });
+        });
+        response.await.unwrap_or(Ok(Response::Follow { is_repeat: false }))
     }
 
-    /// Returns the stored end of the run, and the agent's answer if that is what was stored.
-    pub async fn run(self: &Arc<Self>, mut claim: Claim, run: Run) -> (Ended, Option<Bytes>) {
-        let task = claim.task();
-        let (id, agent, attempt) = (task.id(), task.agent.clone(), task.attempts);
-        let mut visit = Visit::new(self, &agent, task.capability.clone());
+    /// Returns the stored end of the run, and the agent's answer if that was stored in one piece.
+    /// `on_stream` is called if it comes as a stream, once its start can be read.
+    pub async fn run(self: &Arc<Self>, mut claim: Claim, run: Run, on_stream: impl FnOnce()) -> (Ended, Option<Bytes>) {
+        let (task, token, deadline) = (claim.task(), claim.token(), Instant::now() + run.timeout);
+        let (id, attempt) = (task.id(), task.attempts);
+        let mut visit = Visit::new(
+            self,
+            Seat { agent: task.agent.clone(), instance: run.instance, capability: task.capability.clone() },
+        );
         let handover = Handover {
             envelope: &task.envelope,
             capability: task.capability.as_ref(),
@@ -85,29 +103,33 @@ impl Delivery {
             task: Some(id),
             is_result: task.result_for.is_some(),
         };
-        let request = visit.begin(&handover);
-        let deadline = Instant::now() + run.timeout;
-        let late = move || {
-            let message = format!(
-                "The run took longer than its run_timeout of {}. Retry it, or raise that.",
-                Seconds(run.timeout)
-            );
-            ErrorCode::DeadlineExceeded.because(message).delivered(Delivered::Yes)
-        };
-        let answering = async {
-            let Answer { head, body } = super::handover::exchange(run.connection, request).await?;
-            Ok((head, body.collect(self.max_body, || ErrorCode::TooLarge.because("")).await?))
-        };
+        let begun = visit.begin(&handover, deadline);
         let working = async {
-            let answered = self.hand_back.run_until_cancelled(timeout_at(deadline, pin!(answering))).await;
+            let receiving = async {
+                let (request, mut stop) = begun?;
+                let answering = async {
+                    let answer = super::handover::exchange(run.connection, request).await?;
+                    visit.agent_status = Some(answer.head.status);
+                    self.tasks.receive(id, token, answer, self.max_body, on_stream).await
+                };
+                tokio::select! {
+                    biased;
+                    received = answering => received,
+                    cancelled = stop.requested() => Err(cancelled),
+                    () = sleep_until(deadline) => Err(ran_too_long(run.timeout)),
+                    () = self.hand_back.cancelled() => Err(ErrorCode::AgentUnreachable.because("its sidecar is stopping")),
+                }
+            };
+            let received = receiving.await;
             drop(run.slot);
-            let Some(answered) = answered else { return (Ending::HandedBack, None) };
-            let answered: Result<(AnswerHead, Bytes)> = answered.unwrap_or_else(|_| Err(late()));
-            visit.end(answered.as_ref().map_or_else(|error| Some(error.code), |(head, _)| head.failure()));
-            match answered {
-                Ok((head, body)) => {
-                    let delay = asked_to_wait(&head);
-                    let kept = self.tasks.keep_answer(id, head, &body).await;
+            visit.end(match &received {
+                Ok(Received::Whole(head, _)) => head.failure(),
+                Ok(Received::Streamed(_)) => None,
+                Err(error) => Some(error.code),
+            });
+            match received {
+                Ok(Received::Whole(head, body)) => {
+                    let (delay, kept) = (asked_to_wait(&head), self.tasks.keep_answer(id, head, &body).await);
                     match delay {
                         Some(delay) => {
                             (Ending::CutShort { cause: ErrorCode::AgentError, delay, last_word: kept }, Some(body))
@@ -115,7 +137,8 @@ impl Delivery {
                         None => (Ending::Final(kept), Some(body)),
                     }
                 }
-                Err(error) => (ending_after(&error, self.max_body), None),
+                Ok(Received::Streamed(outcome)) => (Ending::Final(outcome), None),
+                Err(error) => (ending_after(&error), None),
             }
         };
         // A claim that was lost ends nothing, whatever is passed.
@@ -124,6 +147,11 @@ impl Delivery {
         let is_ours = ended.task.attempts == attempt;
         (ended, body.filter(|_| is_ours))
     }
+}
+
+fn ran_too_long(limit: Duration) -> reach_schemas::Error {
+    let message = format!("The run took longer than its run_timeout of {}. Retry it, or raise that.", Seconds(limit));
+    ErrorCode::DeadlineExceeded.because(message).delivered(Delivered::Yes)
 }
 
 pub async fn connect(resident: &Resident, setup: &Setup, capability: Option<&Capability>) -> Result<Connection> {
@@ -147,11 +175,10 @@ fn asked_to_wait(head: &AnswerHead) -> Option<Option<Duration>> {
     Some(wait.parse::<Seconds>().ok().map(|seconds| seconds.0))
 }
 
-fn ending_after(error: &reach_schemas::Error, max_body: usize) -> Ending {
+fn ending_after(error: &reach_schemas::Error) -> Ending {
     match error.code {
-        ErrorCode::TooLarge => {
-            Ending::Final(result_lost(format_args!("it is larger than the limit of {max_body} bytes")))
-        }
+        ErrorCode::TooLarge => Ending::Final(result_lost(&error.message)),
+        ErrorCode::Cancelled => Ending::Final(Outcome::Cancelled),
         ErrorCode::DeadlineExceeded => Ending::Final(Outcome::failed(error)),
         _ if error.delivered == Delivered::No => Ending::HandedBack,
         _ => Ending::cut_short(error),

@@ -5,36 +5,79 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::Request;
 use http_body_util::Full;
-use reach_schemas::{AgentId, CapabilityName, ErrorCode};
+use reach_schemas::{Delivered, Error, ErrorCode, Result};
+use tokio::{sync::oneshot, time::Instant};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::{Delivery, handover::Handover};
+use crate::{
+    bus::Notices,
+    call::Context,
+    ranking::{Seat, Verdict},
+    telemetry::{Entry, Standing},
+    trees,
+};
+
+/// A call that an agent is serving.
+pub struct Serving {
+    /// In which the agent's own calls are made.
+    pub context: Context,
+    entry: Entry,
+    stop: Option<oneshot::Sender<()>>,
+}
 
 /// Dropping it counts the call, however it ended.
 pub struct Visit {
     delivery: Arc<Delivery>,
-    agent: AgentId,
-    capability: Option<CapabilityName>,
-    span: Option<u64>,
+    seat: Seat,
+    /// The call's id, and when the agent was handed it.
+    begun: Option<(u64, Instant)>,
     failure: Option<ErrorCode>,
+    pub agent_status: Option<u16>,
     _in_flight: TaskTrackerToken,
 }
 
+/// Resolves when the call's tree is cancelled.
+pub struct Stop(oneshot::Receiver<()>);
+
+impl Stop {
+    pub async fn requested(&mut self) -> Error {
+        if self.0.is_terminated() || (&mut self.0).await.is_err() {
+            std::future::pending::<()>().await;
+        }
+        trees::cancelled().delivered(Delivered::Yes)
+    }
+}
+
 impl Visit {
-    pub fn new(delivery: &Arc<Delivery>, agent: &AgentId, capability: Option<CapabilityName>) -> Self {
+    pub fn new(delivery: &Arc<Delivery>, seat: Seat) -> Self {
         delivery.metrics.deliveries_in_flight.inc();
         let (failure, _in_flight) = (Some(ErrorCode::Cancelled), delivery.busy());
-        Self { delivery: delivery.clone(), agent: agent.clone(), capability, span: None, failure, _in_flight }
+        Self { delivery: delivery.clone(), seat, begun: None, failure, agent_status: None, _in_flight }
     }
 
     /// The request for the agent. From here on, its `traceparent` links the agent's own calls to this one.
-    pub fn begin(&mut self, handover: &Handover<'_>) -> Request<Full<Bytes>> {
-        let (span, sent_in) = (rand::random::<u64>().max(1), &handover.envelope.context);
+    pub fn begin(&mut self, handover: &Handover<'_>, deadline: Instant) -> Result<(Request<Full<Bytes>>, Stop)> {
+        let Delivery { trees, ranking, serving, tasks, .. } = &*self.delivery;
+        let (envelope, now, server_now) = (handover.envelope, Instant::now(), tasks.bus().now());
+        if trees.is_cancelled(&envelope.context.trace_id) {
+            return Err(trees::cancelled());
+        }
         // A result finds its sender where it was when it made the call.
-        let context = if handover.is_result { sent_in.clone() } else { sent_in.entering(&self.agent) };
-        let request = handover.request(&context, span);
-        self.delivery.serving.lock().insert(*self.span.insert(span), context);
-        request
+        let mut context =
+            if handover.is_result { envelope.context.clone() } else { envelope.context.entering(&self.seat.agent) };
+        (context.parent, context.deadline) =
+            (Some(envelope.call), Some(server_now + deadline.saturating_duration_since(now)));
+        let request = handover.request(&context, envelope.call);
+
+        let mut entry = envelope.log_entry(Standing::Running, server_now);
+        (entry.agent, entry.capability, entry.task) =
+            (Some(self.seat.agent.clone()), self.seat.capability.clone(), handover.task);
+        let (stop, stopped) = oneshot::channel();
+        serving.lock().insert(envelope.call, Serving { context, entry, stop: Some(stop) });
+        ranking.note_serving(&self.seat);
+        self.begun = Some((envelope.call, now));
+        Ok((request, Stop(stopped)))
     }
 
     pub fn end(mut self, failure: Option<ErrorCode>) {
@@ -44,11 +87,38 @@ impl Visit {
 
 impl Drop for Visit {
     fn drop(&mut self) {
-        if let Some(span) = self.span {
-            self.delivery.serving.lock().remove(&span);
+        let Delivery { ranking, serving, metrics, .. } = &*self.delivery;
+        if let Some((call, since)) = self.begun {
+            serving.lock().remove(&call);
+            ranking.note_served(&self.seat, Verdict::of(self.failure, self.agent_status), since.elapsed());
         }
-        let capability = self.capability.as_ref().map_or("", CapabilityName::as_str);
-        self.delivery.metrics.deliveries_in_flight.dec();
-        self.delivery.metrics.count_delivery(self.agent.as_str(), capability, self.failure);
+        metrics.deliveries_in_flight.dec();
+        metrics.count_delivery(
+            self.seat.agent.as_str(),
+            self.seat.capability.as_ref().map_or("", |name| name.as_str()),
+            self.failure,
+        );
+    }
+}
+
+impl Delivery {
+    /// Stops the calls of trees that are cancelled, and logs those of a trace that somebody is about to read.
+    pub(super) async fn look_after_visits(self: Arc<Self>, mut flush_requests: Notices) {
+        let mut cancellations = self.trees.cancellations();
+        loop {
+            tokio::select! {
+                _ = cancellations.recv() => {
+                    let mut serving = self.serving.lock();
+                    let cancelled = serving.values_mut().filter(|call| self.trees.is_cancelled(&call.context.trace_id));
+                    cancelled.filter_map(|call| call.stop.take()).for_each(|stop| _ = stop.send(()));
+                }
+                trace = flush_requests.next() => {
+                    let is_asked_for = |call: &&Serving| call.context.trace_id.as_str().as_bytes() == trace;
+                    self.serving.lock().values().filter(is_asked_for).for_each(|call| self.log.record(&call.entry));
+                    let log = self.log.clone();
+                    tokio::spawn(async move { log.flush().await });
+                }
+            }
+        }
     }
 }

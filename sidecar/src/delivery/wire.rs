@@ -17,6 +17,7 @@ use tokio::time::{Instant, Sleep, sleep_until};
 use crate::{
     bus::{BusError, Incoming, Line},
     call::{AnswerHead, Envelope},
+    ranking::Figures,
     registry::InstanceId,
     stored::to_json,
     tasks::Terms,
@@ -45,8 +46,8 @@ const WINDOW: u32 = 16;
 #[allow(clippy::large_enum_variant, reason = "the large one is the common one")]
 pub enum Frame<'a> {
     Call(CallHead<'a>),
-    /// With the body's length, if known.
-    Answer(AnswerHead, Option<u64>),
+    /// With the body's length, if known, and how the instance has been doing.
+    Answer(AnswerHead, Option<u64>, Figures),
     Chunk(u32),
     /// With the number of chunks.
     End(u32),
@@ -68,6 +69,7 @@ pub struct CallHead<'a> {
     pub capability: Option<CapabilityName>,
     pub envelope: Cow<'a, Envelope>,
     pub terms: Option<Cow<'a, Terms>>,
+    pub only_if_free: bool,
     pub length: u64,
     pub timeout: Duration,
     /// Only a hint that the call may have been held up: hosts' clocks need not agree.

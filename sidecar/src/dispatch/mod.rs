@@ -176,8 +176,14 @@ impl Dispatcher {
         let mut pause = interval.min(Duration::from_secs(30));
         loop {
             sleep(std::mem::replace(&mut pause, interval)).await;
+            self.router.ranking.forget_the_departed();
             if self.duties.take("retention", interval * 2).await
-                && let Err(error) = self.router.tasks.remove_older_than(retention).await
+                && let Err(error) = self
+                    .router
+                    .tasks
+                    .remove_older_than(retention)
+                    .await
+                    .and(self.router.ranking.remove_old_figures().await)
             {
                 tracing::warn!(%error, "cannot remove old tasks; will try again");
             }

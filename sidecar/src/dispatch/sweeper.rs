@@ -11,7 +11,7 @@ use super::{Dispatcher, SURVEY_INTERVAL};
 use crate::{
     call::Payload,
     registry::{self, Instance},
-    routing::{Ask, Choice, choose},
+    routing::{Ask, Choice},
     tasks::{Duty, Lying, Record, Update, shard_of},
 };
 
@@ -114,7 +114,7 @@ impl Dispatcher {
         if record.task.terms.may_move {
             // The payload matters only to checks that the new provider's sidecar makes again.
             let payload = Payload::new(Default::default()).await;
-            let choice = choose(&registry.directory(), &Ask::for_task(&record.task, &payload), &[], registry.now());
+            let choice = self.router.choose(&Ask::for_task(&record.task, &payload));
             if let Choice::Try(other) | Choice::Wait(other) = choice
                 && (other.instance.state(registry.now()) == AgentState::Live || is_forgotten())
             {

@@ -17,8 +17,8 @@ use crate::{
     hosting::Resident,
     registry::Presence,
     retry::{self, Backoff},
-    routing::{Ask, Choice, choose},
-    tasks::{Duty, Pointer, Record, State, Task},
+    routing::{Ask, Choice},
+    tasks::{Duty, Outcome, Pointer, Record, State, Task},
 };
 
 /// The most pointers that one instance handles at once, whatever its `max_concurrency`.
@@ -134,6 +134,11 @@ impl Dispatcher {
         {
             return Ok(Then::ComeBack(early));
         }
+        if self.router.trees.is_cancelled(&task.envelope.context.trace_id) {
+            return Ok(Box::pin(tasks.change(record, |task, now| task.settled(Outcome::Cancelled, now)))
+                .await
+                .map(|_| Then::Again)?);
+        }
         let slot = setup.slots.take_patiently().await;
         *arrival = None;
         let Some(slot) = slot.filter(|_| resident.presence() == Presence::Live) else {
@@ -171,8 +176,11 @@ impl Dispatcher {
             connection.release();
             return Ok(Then::Again);
         };
-        let (ended, _) =
-            self.router.delivery.run(claim, Run { payload: payload.bytes, connection, slot, timeout }).await;
+        let (ended, _) = self
+            .router
+            .delivery
+            .run(claim, Run { instance: resident.id, payload: payload.bytes, connection, slot, timeout }, || ())
+            .await;
         match ended.listed {
             Some(listed) => Ok(listed.stored().await.map(|()| Then::Discard)?),
             None => Ok(Then::Again),
@@ -195,9 +203,8 @@ impl Dispatcher {
         payload: &Payload,
         refusal: Error,
     ) -> Result<Then> {
-        let (registry, task) = (&self.router.registry, &record.task);
-        let choice = choose(&registry.directory(), &Ask::for_task(task, payload), &[resident.id], registry.now());
-        match choice {
+        let task = &record.task;
+        match self.router.choose(&Ask { tried: &[resident.id], ..Ask::for_task(task, payload) }) {
             Choice::Try(other) if refusal.code != ErrorCode::PayloadInvalid => {
                 if *other.instance.agent() == task.agent {
                     return Ok(Then::ComeBack(retry::delay(4, Duration::from_secs(1))));

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
-use indexmap::IndexSet;
+use foldhash::{HashMap, fast::RandomState};
+use indexmap::IndexMap;
 use reach_schemas::{AgentId, CapabilityName};
 
-use super::{Instance, InstanceId, Lease, Presence, parse_lease_key};
+use super::{Instance, InstanceId, Lease, Presence, letters, parse_lease_key};
 use crate::{
     bus::{Entry, Replica},
     stored,
@@ -14,16 +14,24 @@ use crate::{
 
 #[derive(Default)]
 pub struct Directory {
-    agents: HashMap<AgentId, Vec<Arc<Instance>>>,
-    /// Agents with an instance that offers the capability, in whatever state.
-    providers: HashMap<CapabilityName, IndexSet<AgentId>>,
+    agents: HashMap<AgentId, Instances>,
+    offers: IndexMap<CapabilityName, Offer, RandomState>,
     /// The id of the lease that was forgotten, by instance.
     forgotten: HashMap<InstanceId, String>,
 }
 
+type Instances = Arc<[Arc<Instance>]>;
+
+pub struct Offer {
+    /// Of the capability's name.
+    pub letters: u64,
+    /// Agents with an instance that offers it, in whatever state.
+    pub providers: IndexMap<AgentId, Instances, RandomState>,
+}
+
 impl Directory {
     pub fn instances_of(&self, agent: &AgentId) -> &[Arc<Instance>] {
-        self.agents.get(agent).map_or(&[], Vec::as_slice)
+        self.agents.get(agent).map_or(&[], AsRef::as_ref)
     }
 
     pub fn instance(&self, agent: &AgentId, id: InstanceId) -> Option<&Arc<Instance>> {
@@ -32,20 +40,19 @@ impl Directory {
 
     /// The instances of each agent; never an empty list.
     pub fn agents(&self) -> impl Iterator<Item = &[Arc<Instance>]> {
-        self.agents.values().map(Vec::as_slice)
+        self.agents.values().map(AsRef::as_ref)
     }
 
-    pub fn capabilities(&self) -> impl Iterator<Item = &CapabilityName> {
-        self.providers.keys()
+    pub fn offers(&self) -> impl Iterator<Item = (&CapabilityName, &Offer)> {
+        self.offers.iter()
     }
 
     /// The instances of each provider. `start` picks the first, so that callers who stop early still spread out.
     pub fn providers(&self, capability: &CapabilityName, start: usize) -> impl Iterator<Item = &[Arc<Instance>]> {
-        let rotated = self.providers.get(capability).into_iter().flat_map(move |agents| {
-            let (before, after) = agents.as_slice().split_at(start % agents.len());
-            after.iter().chain(before)
-        });
-        rotated.map(|agent| self.instances_of(agent))
+        self.offers.get(capability).into_iter().flat_map(move |Offer { providers, .. }| {
+            let (before, after) = providers.as_slice().split_at(start % providers.len());
+            after.values().chain(before.values()).map(AsRef::as_ref)
+        })
     }
 
     pub fn was_forgotten(&self, instance: InstanceId, lease_id: &str) -> bool {
@@ -54,10 +61,10 @@ impl Directory {
 
     fn unindex(&mut self, agent: &AgentId, instances: &[Arc<Instance>]) {
         for capability in offers(instances) {
-            if let Some(agents) = self.providers.get_mut(capability) {
-                agents.swap_remove(agent);
-                if agents.is_empty() {
-                    self.providers.remove(capability);
+            if let Some(Offer { providers, .. }) = self.offers.get_mut(capability) {
+                providers.swap_remove(agent);
+                if providers.is_empty() {
+                    self.offers.swap_remove(capability);
                 }
             }
         }
@@ -77,7 +84,7 @@ fn offers(instances: &[Arc<Instance>]) -> impl Iterator<Item = &CapabilityName> 
 impl Replica for Directory {
     fn apply(&mut self, entry: &Entry) {
         let Some((agent, id)) = parse_lease_key(entry.key()) else { return };
-        let mut instances = self.agents.remove(&agent).unwrap_or_default();
+        let mut instances = self.agents.remove(&agent).unwrap_or_default().to_vec();
         self.unindex(&agent, &instances);
         instances.retain(|instance| instance.id != id);
         self.forgotten.remove(&id);
@@ -85,19 +92,25 @@ impl Replica for Directory {
             Some(lease) if lease.presence == Presence::Forgotten => drop(self.forgotten.insert(id, lease.lease_id)),
             Some(lease) => {
                 let expires_at = entry.expiry(lease.lasts.0);
-                instances.reserve_exact(1);
                 instances.push(Arc::new(Instance {
                     id,
                     lease,
                     revision: entry.revision,
                     expires_at,
                     schemas: Default::default(),
+                    blurbs: Default::default(),
                 }));
             }
             None => {}
         }
+        let instances = Instances::from(instances);
         for capability in offers(&instances) {
-            self.providers.entry(capability.clone()).or_default().insert(agent.clone());
+            let new_offer = || Offer { letters: letters(capability.as_str()), providers: IndexMap::default() };
+            self.offers
+                .entry(capability.clone())
+                .or_insert_with(new_offer)
+                .providers
+                .insert(agent.clone(), instances.clone());
         }
         if !instances.is_empty() {
             self.agents.insert(agent, instances);

@@ -1,6 +1,9 @@
 //! The stored entry for one instance of an agent.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, OnceLock},
+};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -8,6 +11,7 @@ use reach_schemas::{AgentId, AgentState, CapabilityName, Manifest, Result, Secon
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
+use super::blurb::Blurb;
 use crate::{
     access::{Provenance, Trust},
     bus::{SidecarId, key_token, name_in_key},
@@ -102,6 +106,7 @@ pub struct Instance {
     pub expires_at: Instant,
     /// Compiled when first needed, which is only for async calls.
     pub(super) schemas: Mutex<Vec<Arc<InputSchema>>>,
+    pub(super) blurbs: OnceLock<Box<[Blurb]>>,
 }
 
 impl Instance {
@@ -111,6 +116,12 @@ impl Instance {
 
     pub fn agent(&self) -> &AgentId {
         &self.manifest().agent.id
+    }
+
+    /// One for each capability, made by the first search that reads them.
+    pub fn blurbs(&self) -> &[Blurb] {
+        let Manifest { agent, capabilities, .. } = self.manifest();
+        self.blurbs.get_or_init(|| capabilities.iter().map(|capability| Blurb::of(agent, capability)).collect())
     }
 
     /// Checks a payload as the instance's own sidecar will.

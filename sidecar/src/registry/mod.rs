@@ -1,19 +1,18 @@
 //! Who is on the mesh: leases in JetStream, mirrored in memory.
 
+mod blurb;
 mod directory;
 mod lease;
-mod search;
-mod stats;
 mod views;
 
 use std::{sync::Arc, time::Duration};
 
+pub use blurb::letters;
 use bytes::Bytes;
 pub use directory::Directory;
 pub use lease::*;
 use parking_lot::RwLockReadGuard;
 use reach_schemas::{AgentId, AgentState, Error, ErrorCode, Seconds};
-pub use stats::Tallies;
 use tokio::{sync::broadcast, time::Instant};
 pub use views::Viewer;
 
@@ -31,7 +30,6 @@ const SETTLING_TIME: Duration = Duration::from_secs(3);
 pub struct Registry {
     bus: Bus,
     mirror: Arc<Mirror<Directory>>,
-    pub tallies: Tallies,
 }
 
 impl Registry {
@@ -41,7 +39,7 @@ impl Registry {
             StoreSpec { retention: Some(RETENTION), ..StoreSpec::new("leases", Kind::Bucket) },
         ))
         .await?;
-        Ok(Self { bus: bus.clone(), mirror, tallies: Tallies::default() })
+        Ok(Self { bus: bus.clone(), mirror })
     }
 
     pub fn directory(&self) -> RwLockReadGuard<'_, Directory> {

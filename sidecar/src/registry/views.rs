@@ -1,4 +1,4 @@
-//! Agents as the API shows them.
+//! Agents as the API shows them, before the ranking adds their figures.
 
 use std::sync::Arc;
 
@@ -58,7 +58,7 @@ impl Registry {
             state: best.state(now),
             manifest: public_manifest(best.manifest(), owned),
             instances: instances.collect(),
-            stats: self.tallies.of(best.agent(), None),
+            stats: Default::default(),
         })
     }
 }

@@ -3,11 +3,12 @@
 use std::{sync::Arc, time::Duration};
 
 use reach_schemas::{AgentId, AgentState, Capability, CapabilityName, Error, ErrorCode, strict::nearest};
-use tokio::time::Instant;
 
+use super::Router;
 use crate::{
     call::{Call, Envelope, Payload},
     delivery::screen,
+    ranking::{Pick, Seat},
     registry::{self, Directory, Instance, InstanceId},
     tasks::Task,
 };
@@ -16,6 +17,12 @@ pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Of more providers than this, only so many are considered for one call.
 const SAMPLE: usize = 16;
+
+/// Each costs a round trip, so after this many full instances a call is put in line.
+const MOST_FULL: usize = 3;
+
+/// A payload above this size is not sent on the chance that a slot is free.
+const LARGEST_OFFERED: usize = 256 * 1024;
 
 /// What there is to place.
 #[derive(Clone, Copy)]
@@ -27,31 +34,30 @@ pub struct Ask<'a> {
     pub payload: &'a Payload,
     /// Also wait for agents whose leases have expired.
     pub even_expired: bool,
+    /// Instances that could not take it, and those that only had no free slot.
+    pub tried: &'a [InstanceId],
+    pub full: &'a [InstanceId],
 }
 
 impl<'a> From<&'a Call> for Ask<'a> {
-    fn from(Call { target, capability, timeout, envelope, payload }: &'a Call) -> Self {
-        Self {
-            target: target.as_ref(),
-            capability: capability.as_ref(),
-            timeout: *timeout,
-            envelope,
-            payload,
-            even_expired: false,
-        }
+    fn from(Call { target, capability, timeout, envelope, payload, .. }: &'a Call) -> Self {
+        let (target, capability) = (target.as_ref(), capability.as_ref());
+        Self { target, capability, timeout: *timeout, envelope, payload, even_expired: false, tried: &[], full: &[] }
     }
 }
 
 impl<'a> Ask<'a> {
     pub fn for_task(task: &'a Task, payload: &'a Payload) -> Self {
-        let target = (!task.terms.may_move).then_some(&task.agent);
+        let (target, capability) = ((!task.terms.may_move).then_some(&task.agent), task.capability.as_ref());
         Self {
             target,
-            capability: task.capability.as_ref(),
+            capability,
             timeout: None,
             envelope: &task.envelope,
             payload,
             even_expired: false,
+            tried: &[],
+            full: &[],
         }
     }
 }
@@ -61,6 +67,7 @@ pub struct Candidate {
     pub instance: Arc<Instance>,
     pub capability: Option<CapabilityName>,
     pub timeout: Duration,
+    pub only_if_free: bool,
 }
 
 pub enum Choice {
@@ -71,48 +78,62 @@ pub enum Choice {
 }
 
 impl Candidate {
-    fn new(call: &Ask<'_>, instance: &Arc<Instance>, capability: Option<&Capability>) -> Self {
+    fn new(ask: &Ask<'_>, (instance, capability): (&Arc<Instance>, Option<&Capability>), only_if_free: bool) -> Self {
         let own = capability.and_then(|capability| capability.timeout).or(instance.manifest().agent.timeout);
-        let timeout = call.timeout.or(own.map(|seconds| seconds.0)).unwrap_or(DEFAULT_TIMEOUT);
-        Self { instance: instance.clone(), capability: capability.map(|capability| capability.name.clone()), timeout }
+        let timeout = ask.timeout.or(own.map(|seconds| seconds.0)).unwrap_or(DEFAULT_TIMEOUT);
+        Self {
+            instance: instance.clone(),
+            capability: capability.map(|capability| capability.name.clone()),
+            timeout,
+            only_if_free,
+        }
+    }
+
+    pub fn seat(&self) -> Seat {
+        Seat { agent: self.instance.agent().clone(), instance: self.instance.id, capability: self.capability.clone() }
     }
 }
 
-pub fn choose(directory: &Directory, call: &Ask<'_>, tried: &[InstanceId], now: Instant) -> Choice {
-    let by_target = call.target.iter().map(|target| directory.instances_of(target));
-    let by_capability = call.capability.iter().filter(|_| call.target.is_none());
-    let by_capability = by_capability.flat_map(|name| directory.providers(name, rand::random::<u32>() as usize));
+impl Router {
+    pub fn choose(&self, ask: &Ask<'_>) -> Choice {
+        let (directory, now) = (self.registry.directory(), self.registry.now());
+        let by_target = ask.target.iter().map(|target| directory.instances_of(target));
+        let by_capability = ask.capability.iter().filter(|_| ask.target.is_none());
+        let by_capability = by_capability.flat_map(|name| directory.providers(name, rand::random::<u32>() as usize));
 
-    let (mut live, mut last_resort, mut awaited, mut refusal) = (Vec::new(), None, None, None::<Error>);
-    for instance in by_target.chain(by_capability).flatten() {
-        let state = instance.state(now);
-        if state == AgentState::Expired && !call.even_expired {
-            continue;
-        }
-        match screen(instance.manifest(), call.capability, call.envelope, call.payload) {
-            // Any other refusal says more than that one instance lacks the capability.
-            Err(error) if refusal.is_some() && error.code == ErrorCode::NoProvider => {}
-            Err(error) => refusal = Some(error.with(|facts| facts.agent = Some(instance.agent().clone()))),
-            Ok(capability)
-                if tried.contains(&instance.id)
-                    || state == AgentState::Expired
-                    || !instance.lease.presence.may_take_calls() =>
-            {
-                awaited = Some((instance, capability));
+        let (mut live, mut last_resort, mut awaited, mut refusal) = (Vec::new(), None, None, None::<Error>);
+        for instance in by_target.chain(by_capability).flatten() {
+            let state = instance.state(now);
+            if state == AgentState::Expired && !ask.even_expired {
+                continue;
             }
-            Ok(capability) if state == AgentState::Live => live.push((instance, capability)),
-            Ok(capability) => last_resort = Some((instance, capability)),
+            let is_away = ask.tried.contains(&instance.id)
+                || state == AgentState::Expired
+                || !instance.lease.presence.may_take_calls();
+            match screen(instance.manifest(), ask.capability, ask.envelope, ask.payload) {
+                // Any other refusal says more than that one instance lacks the capability.
+                Err(error) if refusal.is_some() && error.code == ErrorCode::NoProvider => {}
+                Err(error) => refusal = Some(error.with(|facts| facts.agent = Some(instance.agent().clone()))),
+                Ok(capability) if is_away => awaited = Some((instance, capability)),
+                Ok(capability) if state == AgentState::Live => live.push((instance, capability)),
+                Ok(capability) => last_resort = Some((instance, capability)),
+            }
+            if live.len() >= SAMPLE && ask.target.is_none() {
+                break;
+            }
         }
-        if live.len() >= SAMPLE && call.target.is_none() {
-            break;
+        if live.len() > 1 {
+            let seats =
+                live.iter().map(|(instance, capability)| (&***instance, capability.map(|capability| &capability.name)));
+            let Pick { index, only_if_free } = self.ranking.pick(seats, ask.full);
+            let is_worth_asking = ask.full.len() < MOST_FULL && ask.payload.bytes.len() <= LARGEST_OFFERED;
+            return Choice::Try(Candidate::new(ask, live[index], only_if_free && is_worth_asking));
         }
-    }
-    let candidate = |(instance, capability)| Candidate::new(call, instance, capability);
-    let picked = (!live.is_empty()).then(|| live[rand::random_range(..live.len())]);
-    match (picked.or(last_resort), awaited) {
-        (Some(next), _) => Choice::Try(candidate(next)),
-        (None, Some(awaited)) => Choice::Wait(candidate(awaited)),
-        (None, None) => Choice::Refuse(refusal.unwrap_or_else(|| nobody(directory, call))),
+        match (live.pop().or(last_resort), awaited) {
+            (Some(next), _) => Choice::Try(Candidate::new(ask, next, false)),
+            (None, Some(awaited)) => Choice::Wait(Candidate::new(ask, awaited, false)),
+            (None, None) => Choice::Refuse(refusal.unwrap_or_else(|| nobody(&directory, ask))),
+        }
     }
 }
 
@@ -120,7 +141,12 @@ fn nobody(directory: &Directory, call: &Ask<'_>) -> Error {
     match (call.target, call.capability) {
         (Some(target), _) => registry::absent(directory, target),
         (None, Some(wanted)) => {
-            let others = directory.capabilities().filter(|name| *name != wanted).map(CapabilityName::as_str).take(2000);
+            let others = directory
+                .offers()
+                .map(|(name, _)| name)
+                .filter(|name| *name != wanted)
+                .map(CapabilityName::as_str)
+                .take(2000);
             let close =
                 nearest(wanted.as_str(), others).filter(|name| strsim::jaro_winkler(name, wanted.as_str()) > 0.85);
             let hint = close.map(|name| format!(" Did you mean \"{name}\"?")).unwrap_or_default();

@@ -2,42 +2,67 @@
 
 use std::{sync::Arc, time::Duration};
 
-use reach_schemas::{AgentId, CapabilityName, Delivered, Error, ErrorCode, Seconds};
+use reach_schemas::{AgentId, CapabilityName, Delivered, Error, ErrorCode, Seconds, Setback};
 use tokio::time::Instant;
 
-use super::{Candidate, Router, SHORTEST_ATTEMPT, choose::DEFAULT_TIMEOUT};
-use crate::call::Call;
+use super::{Candidate, Routed, Router, SHORTEST_ATTEMPT, choose::DEFAULT_TIMEOUT};
+use crate::{
+    call::Call,
+    ranking::{Figures, Seat},
+    tasks::Terms,
+    telemetry::{Entry, Standing},
+};
 
-/// Dropping it counts the call, however it ended.
+const SETBACKS_KEPT: usize = 10;
+
+/// Dropping it counts and logs the call, however it ended.
 pub struct Journey {
     router: Arc<Router>,
-    pub started: Instant,
-    /// The caller's, else that of the agent last addressed.
+    started: Instant,
+    /// The caller's, else that of the agent last addressed; never more than its parent has left.
     pub timeout: Duration,
-    pub agent: Option<AgentId>,
-    pub capability: Option<CapabilityName>,
+    parents_time: Duration,
+    entry: Entry,
+    /// Whether the entry names a registered agent and capability, and if not, a registered agent that refused it.
+    is_addressed: bool,
+    refused_by: Option<AgentId>,
     attempts: u32,
-    /// When the attempt that is under way began.
-    attempt_started: Option<Instant>,
+    /// Where the attempt that is under way went, and what it was expected to cost.
+    attempt: Option<(Seat, Option<f32>)>,
+    /// The figures that came with its answer.
+    pub news: Option<Figures>,
     pub last_setback: Option<Error>,
     /// An attempt of this recorded call ended without word of what became of it.
     pub may_have_run: bool,
-    failure: Option<ErrorCode>,
+    /// It has been taken from its tree's budget.
+    pub is_counted: bool,
 }
 
 impl Journey {
-    pub fn new(router: &Arc<Router>, call: &Call) -> Self {
+    pub fn new(router: &Arc<Router>, call: &Call, terms: Option<&Terms>) -> Self {
+        let now = router.bus.now();
+        let parents_time = call.envelope.context.deadline.map_or(Duration::MAX, |deadline| deadline.since(now));
+        let entry = call.envelope.log_entry(Standing::Ended(Some(ErrorCode::Cancelled)), now);
         Self {
             router: router.clone(),
             started: Instant::now(),
-            timeout: call.timeout.unwrap_or(DEFAULT_TIMEOUT),
-            agent: None,
-            capability: None,
+            timeout: call.timeout.unwrap_or(DEFAULT_TIMEOUT).min(parents_time),
+            parents_time,
+            // The log says whom it was meant for, even if there is no such agent.
+            entry: Entry {
+                agent: call.target.clone(),
+                capability: call.capability.clone(),
+                task: terms.map(|terms| terms.id),
+                ..entry
+            },
+            is_addressed: false,
+            refused_by: None,
             attempts: 0,
-            attempt_started: None,
+            attempt: None,
+            news: None,
             last_setback: None,
             may_have_run: false,
-            failure: Some(ErrorCode::Cancelled),
+            is_counted: false,
         }
     }
 
@@ -46,69 +71,95 @@ impl Journey {
     }
 
     pub fn has_time_for(&self, candidate: &Candidate) -> bool {
-        self.attempts == 0 || self.started.elapsed() + SHORTEST_ATTEMPT < candidate.timeout
+        self.attempts == 0 || self.started.elapsed() + SHORTEST_ATTEMPT < candidate.timeout.min(self.parents_time)
     }
 
     pub fn address(&mut self, candidate: &Candidate) {
-        (self.agent, self.capability) = (Some(candidate.instance.agent().clone()), candidate.capability.clone());
-        self.timeout = candidate.timeout;
+        (self.entry.agent, self.entry.capability) =
+            (Some(candidate.instance.agent().clone()), candidate.capability.clone());
+        (self.timeout, self.is_addressed) = (candidate.timeout.min(self.parents_time), true);
     }
 
     pub fn begin_attempt(&mut self, candidate: &Candidate) {
-        if let (Some(setback), Some(agent)) = (&self.last_setback, &self.agent) {
+        if let (Some(setback), Some(agent)) = (&self.last_setback, &self.entry.agent) {
             self.router.metrics.count_retry(agent.as_str(), setback.code);
+            self.entry.setbacks.drain(..self.entry.setbacks.len().saturating_sub(SETBACKS_KEPT - 1));
+            self.entry.setbacks.push(Setback { attempt: self.attempts, agent: agent.clone(), code: setback.code });
         }
         self.address(candidate);
-        self.attempts += 1;
-        self.attempt_started = Some(Instant::now());
-        self.router.registry.tallies.start(candidate.instance.agent(), candidate.capability.as_ref());
+        let seat = candidate.seat();
+        let expected = self.router.ranking.note_sent(&seat);
+        (self.attempts, self.attempt) = (self.attempts + 1, Some((seat, expected)));
+    }
+
+    /// For an instance that was only asked whether it had a free slot.
+    pub fn withdraw_attempt(&mut self) {
+        self.close_attempt(false);
+        (self.attempts, self.last_setback) = (self.attempts - 1, None);
     }
 
     pub fn end_attempt(&mut self, error: &Error) {
-        self.tally(Some(error.code));
+        self.close_attempt(
+            error.code == ErrorCode::ConnectionLost
+                || (error.code, error.delivered) == (ErrorCode::AgentUnreachable, Delivered::Unknown),
+        );
         self.last_setback = Some(error.clone());
     }
 
-    fn tally(&mut self, failure: Option<ErrorCode>) {
-        if let (Some(started), Some(agent)) = (self.attempt_started.take(), &self.agent) {
-            let succeeded = match failure {
-                None => Some(true),
-                Some(ErrorCode::AgentError | ErrorCode::ConnectionLost | ErrorCode::DeadlineExceeded) => Some(false),
-                Some(_) => None,
-            };
-            self.router.registry.tallies.end(agent, self.capability.as_ref(), succeeded, started.elapsed());
+    fn close_attempt(&mut self, was_lost: bool) {
+        if let Some((seat, expected)) = self.attempt.take() {
+            self.router.ranking.note_ended(&seat, expected, self.news.take(), was_lost);
         }
     }
 
+    pub fn answered_by(&mut self, routed: &Routed) {
+        (self.entry.agent, self.entry.agent_status) = (Some(routed.agent.clone()), Some(routed.answer.head.status));
+    }
+
     pub fn end(mut self, failure: Option<ErrorCode>) {
-        self.failure = failure;
+        self.entry.standing = Standing::Ended(failure);
+    }
+
+    /// A new task is logged again when it settles.
+    pub fn end_submission(mut self, is_repeat: bool) {
+        self.entry.standing = if is_repeat { Standing::Ended(None) } else { Standing::Queued };
     }
 
     /// Completes the error that the call ends in.
     pub fn fail(mut self, mut error: Error) -> Error {
-        self.agent = error.facts.agent.take().or(self.agent.take());
-        error.facts.agent = self.agent.clone();
+        error.facts.agent = error.facts.agent.take().or(self.entry.agent.clone().filter(|_| self.is_addressed));
         error.facts.attempts = error.facts.attempts.or(Some(self.attempts).filter(|attempts| *attempts > 0));
         // Inner layers say only why an agent was unreachable.
-        if let (ErrorCode::AgentUnreachable, Delivered::No, Some(agent)) = (error.code, error.delivered, &self.agent) {
+        if let (ErrorCode::AgentUnreachable, Delivered::No, Some(agent)) =
+            (error.code, error.delivered, &error.facts.agent)
+        {
             error.message = format!(
                 "Agent \"{agent}\" could not be reached within {}: {}. It did not get the call; check that it is running.",
                 Seconds::rounded(self.started.elapsed()),
                 error.message
             );
         }
-        self.failure = Some(error.code);
+        self.refused_by = error.facts.agent.clone();
+        self.entry.agent = error.facts.agent.clone().or(self.entry.agent.take());
+        (self.entry.standing, self.entry.task) = (Standing::Ended(Some(error.code)), error.facts.task_id);
         error
     }
 }
 
 impl Drop for Journey {
     fn drop(&mut self) {
-        self.tally(self.failure);
-        let agent = self.agent.as_ref().map_or("", AgentId::as_str);
-        let capability = self.capability.as_ref().map_or("", CapabilityName::as_str);
-        let now = Instant::now();
-        self.router.metrics.count_call(agent, capability, self.failure, now - self.started);
-        self.router.busy_poll.note_call(self.started, now);
+        self.close_attempt(false);
+        let (Router { metrics, log, busy_poll, .. }, now) = (&*self.router, Instant::now());
+        // Only names that the registry has seen become labels.
+        let (agent, capability) = match self.is_addressed {
+            true => (&self.entry.agent, &self.entry.capability),
+            false => (&self.refused_by, &None),
+        };
+        let (agent, capability) =
+            (agent.as_ref().map_or("", AgentId::as_str), capability.as_ref().map_or("", CapabilityName::as_str));
+        metrics.count_call(agent, capability, self.entry.standing.failure(), now - self.started);
+        self.entry.took_micros = (now - self.started).as_micros() as u64;
+        log.record(&self.entry);
+        busy_poll.note_call(self.started, now);
     }
 }

@@ -7,7 +7,7 @@ mod remote;
 
 use std::{sync::Arc, time::Duration};
 
-pub use choose::{Ask, Candidate, Choice, choose};
+pub use choose::{Ask, Candidate, Choice};
 use journey::Journey;
 use reach_schemas::{AgentId, Delivered, Error, ErrorCode, ErrorType, Result, TraceId};
 use tokio::time::{Instant, sleep};
@@ -17,10 +17,12 @@ use crate::{
     busy_poll::BusyPoll,
     call::{Answer, Call},
     delivery::{Delivery, Parcel, Response},
+    ranking::{Figures, Ranking},
     registry::{Instance, Presence, Registry},
     retry::Backoff,
     tasks::{Tasks, Terms},
-    telemetry::Metrics,
+    telemetry::{CallLog, Metrics},
+    trees::{self, Trees},
 };
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
@@ -37,7 +39,10 @@ pub struct Router {
     pub registry: Arc<Registry>,
     pub delivery: Arc<Delivery>,
     pub tasks: Arc<Tasks>,
+    pub ranking: Arc<Ranking>,
+    pub trees: Arc<Trees>,
     pub metrics: Arc<Metrics>,
+    pub log: Arc<CallLog>,
     pub busy_poll: Arc<BusyPoll>,
 }
 
@@ -59,9 +64,12 @@ struct Impasse {
 impl Router {
     /// A sync call. With `terms` it is a recorded one.
     pub async fn call(self: &Arc<Self>, call: &Call, terms: Option<&Terms>) -> Result<Routed> {
-        let mut journey = Journey::new(self, call);
+        let mut journey = Journey::new(self, call, terms);
         match self.travel(call, terms, &mut journey).await {
-            Ok(routed) => Ok(Routed { answer: routed.answer.finally(move |failure| journey.end(failure)), ..routed }),
+            Ok(routed) => {
+                journey.answered_by(&routed);
+                Ok(Routed { answer: routed.answer.finally(move |failure| journey.end(failure)), ..routed })
+            }
             Err(error) => Err(journey.fail(error)),
         }
     }
@@ -111,9 +119,21 @@ impl Router {
         terms: Option<&Terms>,
         journey: &mut Journey,
     ) -> Result<(AgentId, Response), Impasse> {
-        let (mut tried, mut setback) = (Vec::new(), None::<Error>);
+        if call.envelope.context.is_nested() && !journey.is_counted {
+            if journey.timeout.is_zero() {
+                let message = "The call that this one serves has run out of time. Stop working on it.";
+                return Err(Impasse { error: ErrorCode::DeadlineExceeded.because(message), patience: Duration::ZERO });
+            }
+            let outage_only = |error: Error| Impasse {
+                patience: if error.code == ErrorCode::BrokerUnavailable { BROKER_GRACE } else { Duration::ZERO },
+                error,
+            };
+            Box::pin(self.count_in_tree(call)).await.map_err(outage_only)?;
+            journey.is_counted = true;
+        }
+        let (mut tried, mut full, mut setback) = (Vec::new(), Vec::new(), None::<Error>);
         loop {
-            let candidate = match self.choose(&Ask::from(call), &tried).await? {
+            let candidate = match self.choose_for_sure(&Ask { tried: &tried, full: &full, ..Ask::from(call) }).await? {
                 Choice::Try(candidate) if journey.has_time_for(&candidate) => candidate,
                 Choice::Try(awaited) | Choice::Wait(awaited) => {
                     journey.address(&awaited);
@@ -129,7 +149,14 @@ impl Router {
             };
             journey.begin_attempt(&candidate);
             match self.attempt(call, terms, &candidate, journey.deadline()).await {
-                Ok(response) => return Ok((candidate.instance.agent().clone(), response)),
+                Ok((response, news)) => {
+                    journey.news = news;
+                    return Ok((candidate.instance.agent().clone(), response));
+                }
+                Err(error) if candidate.only_if_free && error.code == ErrorCode::Overloaded => {
+                    journey.withdraw_attempt();
+                    full.push(candidate.instance.id);
+                }
                 Err(error) => {
                     journey.end_attempt(&error);
                     if error.delivered != Delivered::No || !matches!(error.kind, ErrorType::Reachable | ErrorType::Busy)
@@ -144,17 +171,25 @@ impl Router {
         }
     }
 
+    async fn count_in_tree(&self, call: &Call) -> Result<()> {
+        let context = &call.envelope.context;
+        if self.trees.is_cancelled(&context.trace_id) {
+            Err(trees::cancelled())
+        } else {
+            self.trees.spend(context).await
+        }
+    }
+
     /// Before saying that nobody is there, makes sure that the registry is not a moment behind.
-    async fn choose(&self, ask: &Ask<'_>, tried: &[crate::registry::InstanceId]) -> Result<Choice, Impasse> {
-        let choose = || choose(&self.registry.directory(), ask, tried, self.registry.now());
-        let first = choose();
+    async fn choose_for_sure(&self, ask: &Ask<'_>) -> Result<Choice, Impasse> {
+        let first = self.choose(ask);
         if !matches!(&first, Choice::Refuse(error) if error.kind == ErrorType::Reachable) {
             return Ok(first);
         }
         Box::pin(self.registry.catch_up())
             .await
             .map_err(|outage| Impasse { error: outage.into(), patience: BROKER_GRACE })?;
-        match choose() {
+        match self.choose(ask) {
             Choice::Refuse(error) if self.registry.is_settling() => Err(Impasse { error, patience: Duration::MAX }),
             choice => Ok(choice),
         }
@@ -166,7 +201,7 @@ impl Router {
         terms: Option<&Terms>,
         candidate: &Candidate,
         deadline: Instant,
-    ) -> Result<Response> {
+    ) -> Result<(Response, Option<Figures>)> {
         let instance = &candidate.instance;
         let parcel = Parcel {
             agent: instance.agent(),
@@ -176,6 +211,7 @@ impl Router {
             payload: &call.payload,
             terms,
             deadline,
+            only_if_free: candidate.only_if_free,
         };
         if instance.lease.sidecar != self.switchboard.id() {
             let answered = remote::call(self.switchboard.dial(instance.lease.sidecar), &parcel).await;
@@ -187,13 +223,14 @@ impl Router {
             });
         }
         let delivering = Box::pin(self.delivery.deliver(&parcel));
-        match terms {
+        let response = match terms {
             None => delivering.await,
             // The run goes on without its caller.
             Some(_) => tokio::time::timeout_at(deadline, delivering)
                 .await
                 .unwrap_or_else(|_| Err(remote::late(parcel.agent, Delivered::Unknown))),
-        }
+        };
+        Ok((response?, None))
     }
 
     /// Takes the instances of a sidecar out of discovery if it does not answer.

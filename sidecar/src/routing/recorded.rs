@@ -2,13 +2,14 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::FutureExt;
 use reach_schemas::{Delivered, Error, ErrorCode, ErrorType, Result, TaskStatus};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{Ask, Candidate, Choice, Journey, Routed, Router, choose};
+use super::{Ask, Candidate, Choice, Journey, Routed, Router};
 use crate::{
     bus::BusError,
-    call::Call,
+    call::{Answer, Call},
     registry,
     tasks::{Record, Submitted, Task, Terms, not_found},
     work::detached,
@@ -20,7 +21,7 @@ const SECURED_WITHIN: Duration = Duration::from_millis(1500);
 impl Router {
     /// An async call. Returns its task once that is stored, and whether an earlier call made it.
     pub async fn submit(self: &Arc<Self>, call: &Call, terms: &Terms) -> Result<(Task, bool)> {
-        let mut journey = Journey::new(self, call);
+        let mut journey = Journey::new(self, call, Some(terms));
         let submitting = async {
             let found = match self.admit(call).await {
                 Ok(candidate) => {
@@ -57,7 +58,7 @@ impl Router {
         };
         match submitting.await {
             Ok(submitted) => {
-                journey.end(None);
+                journey.end_submission(submitted.1);
                 Ok(submitted)
             }
             Err(error) => Err(journey.fail(error)),
@@ -66,14 +67,17 @@ impl Router {
 
     /// Checks now what would refuse the task later, so that its caller hears of it.
     async fn admit(&self, call: &Call) -> Result<Candidate> {
+        if call.envelope.context.is_nested() {
+            Box::pin(self.count_in_tree(call)).await?;
+        }
         let ask = Ask::from(call);
-        let choice = match self.choose(&ask, &[]).await {
+        let choice = match self.choose_for_sure(&ask).await {
             Ok(Choice::Refuse(error)) | Err(super::Impasse { error, .. }) if error.kind == ErrorType::Reachable => {
                 if error.code == ErrorCode::BrokerUnavailable {
                     return Err(error);
                 }
                 // A task waits for an agent even when its lease has expired.
-                choose(&self.registry.directory(), &Ask { even_expired: true, ..ask }, &[], self.registry.now())
+                self.choose(&Ask { even_expired: true, ..ask })
             }
             choice => choice.map_err(|impasse| impasse.error)?,
         };
@@ -81,6 +85,9 @@ impl Router {
             Choice::Try(candidate) | Choice::Wait(candidate) => candidate,
             Choice::Refuse(error) => return Err(error),
         };
+        if call.target.is_none() {
+            self.ranking.note_queued(&candidate.seat(), candidate.instance.manifest().agent.max_concurrency.get());
+        }
         if let Some(capability) = &candidate.capability {
             candidate.instance.check_payload(capability, &call.payload.bytes).await?;
         }
@@ -127,22 +134,33 @@ impl Router {
         };
         let is_replay = is_repeat && !record.task.was_only_refused();
         let mut task = self.join(record, terms, is_repeat).await?.task;
-        task = watch.until_settled(task, deadline.min(Instant::now() + SECURED_WITHIN)).await?;
+        let has_answer = |task: &Task| {
+            task.is_settled() || (call.takes_stream && task.status() == TaskStatus::Running && task.output.is_some())
+        };
+        let soon = || deadline.min(Instant::now() + SECURED_WITHIN);
+        task = watch.until(task, soon(), has_answer).await?;
+        let is_own_stream = has_answer(&task) && !is_repeat && !journey.may_have_run;
         // Whoever recorded it may have died before it had a pointer. Not before that is mended is it promised.
-        while !task.is_settled() {
+        while !task.is_settled() && !is_own_stream {
             let securing = async {
                 self.tasks.secure(self.tasks.load(terms.id).await?.ok_or(BusError::Missing)?, &call.payload.bytes).await
             };
             match securing.await {
                 Ok(_) => break,
                 Err(outage) if Instant::now() >= deadline => return Err(unsure(outage.into(), Some(terms))),
-                Err(_) => task = watch.until_settled(task, deadline.min(Instant::now() + SECURED_WITHIN)).await?,
+                Err(_) => task = watch.until(task, soon(), Task::is_settled).await?,
             }
         }
-        task = watch.until_settled(task, deadline).await?;
+        task = watch.until(task, deadline, has_answer).await?;
 
         let replay_of = is_replay.then(|| task.envelope.context.trace_id.clone());
-        match self.tasks.answer(&task).unwrap_or_else(|| Err(still_going(&task))) {
+        let streaming = || {
+            let (Answer { head, body }, late) =
+                (self.tasks.follower(watch, task.clone(), Default::default()).into_answer()?, still_going(&task));
+            Some(Ok(Answer { head, body: body.until(sleep_until(deadline).map(|()| late)) }))
+        };
+        let answer = self.tasks.answer(&task).or_else(|| has_answer(&task).then(streaming).flatten());
+        match answer.unwrap_or_else(|| Err(still_going(&task))) {
             Ok(answer) => Ok(Routed { agent: task.agent, answer, replay_of }),
             Err(error) => Err(error.with(|facts| facts.replayed = (is_replay && task.is_settled()).then_some(true))),
         }

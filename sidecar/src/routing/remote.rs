@@ -16,6 +16,7 @@ use crate::{
         Parcel, Response,
         wire::{Break, CallHead, Channel, Frame},
     },
+    ranking::Figures,
 };
 
 const KNOCK_TIMEOUT: Duration = Duration::from_secs(3);
@@ -26,7 +27,7 @@ pub struct Failure {
     pub sidecar_is_down: bool,
 }
 
-pub async fn call(line: Line, parcel: &Parcel<'_>) -> Result<Response, Failure> {
+pub async fn call(line: Line, parcel: &Parcel<'_>) -> Result<(Response, Option<Figures>), Failure> {
     let mut channel = Channel::calling(line, parcel.deadline);
     let mut unsent = parcel.payload.bytes.clone();
     let head = CallHead {
@@ -35,6 +36,7 @@ pub async fn call(line: Line, parcel: &Parcel<'_>) -> Result<Response, Failure> 
         capability: parcel.capability.cloned(),
         envelope: Cow::Borrowed(parcel.envelope),
         terms: parcel.terms.map(Cow::Borrowed),
+        only_if_free: parcel.only_if_free,
         length: unsent.len() as u64,
         timeout: parcel.deadline.saturating_duration_since(Instant::now()),
         sent_at: SystemTime::now(),
@@ -48,7 +50,7 @@ pub async fn call(line: Line, parcel: &Parcel<'_>) -> Result<Response, Failure> 
                 delivered = Delivered::Unknown;
             }
             match channel.receive().await? {
-                (Frame::Answer(head, length), start) => return Ok(Ok((head, length, start))),
+                (Frame::Answer(head, length, news), start) => return Ok(Ok((head, length, news, start))),
                 (Frame::Follow(is_repeat), _) => return Ok(Err(Response::Follow { is_repeat })),
                 (Frame::Want(_), _) if has_ended => {}
                 (Frame::Want(_), _) => {
@@ -60,11 +62,11 @@ pub async fn call(line: Line, parcel: &Parcel<'_>) -> Result<Response, Failure> 
             }
         }
     };
-    let (head, length, start) = match exchange.await {
+    let (head, length, news, start) = match exchange.await {
         Ok(Ok(answer)) => answer,
         Ok(Err(follow)) => {
             channel.finished = true;
-            return Ok(follow);
+            return Ok((follow, None));
         }
         Err(cause) => {
             let sidecar_is_down = matches!(cause, Break::Gone | Break::Silent);
@@ -73,7 +75,7 @@ pub async fn call(line: Line, parcel: &Parcel<'_>) -> Result<Response, Failure> 
     };
     if length == Some(start.len() as u64) {
         channel.finished = true;
-        return Ok(Response::Answer(Answer { head, body: Body::Whole(start) }));
+        return Ok((Response::Answer(Answer { head, body: Body::Whole(start) }), Some(news)));
     }
     let rest = stream::try_unfold((channel, parcel.agent.clone()), |(mut channel, agent)| async move {
         let chunk = channel.receive_chunk().await.map_err(|cause| explain(cause, &agent, Delivered::Yes, true))?;
@@ -81,7 +83,7 @@ pub async fn call(line: Line, parcel: &Parcel<'_>) -> Result<Response, Failure> 
         Ok(chunk.map(|chunk| (chunk, (channel, agent))))
     });
     let body = Body::streamed(length, stream::iter((!start.is_empty()).then_some(Ok(start))).chain(rest));
-    Ok(Response::Answer(Answer { head, body }))
+    Ok((Response::Answer(Answer { head, body }), Some(news)))
 }
 
 /// Whether the sidecar at the other end is not connected, or frozen.

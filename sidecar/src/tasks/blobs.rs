@@ -67,34 +67,54 @@ impl Tasks {
     }
 
     async fn store_blob(&self, task: TaskId, bytes: &Bytes) -> Result<Content, BusError> {
-        let name = rand::random();
-        let (key, size) = (blob_key(task, name), LARGEST_CHUNK.min(self.bus.max_payload() - 8));
-        let write = |offset: usize| {
-            let piece = &bytes[offset..bytes.len().min(offset + size)];
+        self.append(task, Blob { name: rand::random(), first_revision: 0, length: 0 }, bytes).await.map(Content::Blob)
+    }
+
+    /// Returns the blob with `bytes` added. It may be repeated after a failure: readers skip what they have had.
+    pub(super) async fn append(&self, task: TaskId, blob: Blob, bytes: &Bytes) -> Result<Blob, BusError> {
+        let (key, size) = (blob_key(task, blob.name), LARGEST_CHUNK.min(self.bus.max_payload() - 8));
+        let write = |start: usize| {
+            let piece = &bytes[start..bytes.len().min(start + size)];
             let mut chunk = Vec::with_capacity(8 + piece.len());
-            chunk.put_u64(offset as u64);
+            chunk.put_u64(blob.length + start as u64);
             chunk.put_slice(piece);
             self.blobs.note_growth(chunk.len());
             self.blobs.store.put(&key, chunk.into())
         };
         // The first alone, which creates the store if need be; the others then go out in order.
-        let first_revision = write(0).await?;
+        let revision = write(0).await?;
         let rest = stream::iter((size..bytes.len()).step_by(size)).map(write).buffered(CHUNKS_UNDER_WAY);
         rest.try_for_each(|_| std::future::ready(Ok(()))).await?;
-        Ok(Content::Blob(Blob { name, first_revision, length: bytes.len() as u64 }))
+        let first_revision = if blob.length == 0 { revision } else { blob.first_revision };
+        Ok(Blob { first_revision, length: blob.length + bytes.len() as u64, ..blob })
+    }
+
+    /// The blob with the length that it has in the store.
+    pub(super) async fn measure(&self, task: TaskId, blob: &Blob) -> Result<Blob, BusError> {
+        let last = self.blobs.store.get(&blob_key(task, blob.name)).await?.map(|last| last.value);
+        let length = last.and_then(|mut chunk| Some(chunk.try_get_u64().ok()? + chunk.len() as u64));
+        Ok(Blob { length: length.unwrap_or(0), ..*blob })
+    }
+
+    pub(super) fn reader(&self, task: TaskId, blob: &Blob, offset: u64) -> Reader {
+        Reader {
+            store: self.blobs.store.clone(),
+            key: blob_key(task, blob.name),
+            from: blob.first_revision,
+            offset,
+            feed: None,
+        }
     }
 
     pub fn open(&self, task: TaskId, content: &Content) -> Body {
-        let blob = match content {
+        let (reader, length) = match content {
             Content::Inline(bytes) => return Body::Whole(bytes.clone()),
-            Content::Blob(blob) => *blob,
+            Content::Blob(blob) => (self.reader(task, blob, 0), blob.length),
         };
-        let reader =
-            Reader { store: self.blobs.store.clone(), key: blob_key(task, blob.name), blob, offset: 0, feed: None };
-        Body::streamed(
-            Some(blob.length),
-            stream::try_unfold(reader, async |mut reader| Ok(reader.next().await?.map(|chunk| (chunk, reader)))),
-        )
+        let chunks = stream::try_unfold(reader, move |mut reader| async move {
+            Ok(reader.next_within(length).await?.map(|chunk| (chunk, reader)))
+        });
+        Body::streamed(Some(length), chunks)
     }
 
     pub async fn read(&self, task: TaskId, content: &Content) -> Result<Bytes> {
@@ -108,32 +128,44 @@ fn damaged() -> reach_schemas::Error {
         .delivered(Delivered::Unknown)
 }
 
-struct Reader {
+pub(super) struct Reader {
     store: Store,
     key: String,
-    blob: Blob,
+    from: u64,
     offset: u64,
     feed: Option<Feed>,
 }
 
 impl Reader {
-    async fn next(&mut self) -> Result<Option<Bytes>> {
-        if self.offset >= self.blob.length {
+    /// The next bytes, however long it takes until they are written. After an outage it can be asked again.
+    pub async fn next(&mut self) -> Result<Bytes> {
+        loop {
+            let feed = match &mut self.feed {
+                Some(feed) => feed,
+                None => self.feed.insert(self.store.feed(&self.key, self.from).await?),
+            };
+            let entry = feed.next().await.inspect_err(|_| self.feed = None)?;
+            self.from = entry.revision + 1;
+            let mut chunk = entry.value;
+            // A chunk from further on is left over from a write that failed halfway. Its repeat follows.
+            let had = chunk.try_get_u64().ok().and_then(|start| self.offset.checked_sub(start));
+            if let Some(had) = had.filter(|had| *had < chunk.len() as u64) {
+                chunk.advance(had as usize);
+                self.offset += chunk.len() as u64;
+                return Ok(chunk);
+            }
+        }
+    }
+
+    /// The next bytes of a blob that is complete, or `None` at its end.
+    pub async fn next_within(&mut self, length: u64) -> Result<Option<Bytes>> {
+        if self.offset >= length {
             return Ok(None);
         }
-        let feed = match &mut self.feed {
-            Some(feed) => feed,
-            None => self.feed.insert(self.store.feed(&self.key, self.blob.first_revision).await?),
-        };
-        let Ok(entry) = timeout(Duration::from_secs(5), feed.next()).await else {
-            let is_there = self.store.get(&self.key).await?.is_some();
-            return Err(if is_there { BusError::NoAnswer.into() } else { damaged() });
-        };
-        let mut chunk = entry?.value;
-        if chunk.try_get_u64().ok() != Some(self.offset) {
-            return Err(damaged());
+        match timeout(Duration::from_secs(5), self.next()).await {
+            Ok(chunk) => chunk.map(Some),
+            Err(_) if self.store.next(self.from, &self.key).await?.is_some() => Err(BusError::NoAnswer.into()),
+            Err(_) => Err(damaged()),
         }
-        self.offset += chunk.len() as u64;
-        Ok(Some(chunk))
     }
 }

@@ -6,10 +6,9 @@ use bytes::Bytes;
 use reach_schemas::{Delivered, ErrorCode, TaskStatus};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Content, Ending, Outcome, Record, State, Task, Tasks, Update};
+use super::{Content, Ending, Outcome, Record, State, Task, Tasks, Update, result_lost};
 use crate::{
     bus::{BusError, ServerTime},
-    call::AnswerHead,
     retry::Backoff,
     telemetry::Written,
 };
@@ -109,7 +108,10 @@ impl Tasks {
     }
 
     /// Runs `write` until the broker has taken it or has refused it for good.
-    async fn insist<T, F: Future<Output = Result<T, BusError>>>(&self, write: impl Fn() -> F) -> Result<T, BusError> {
+    pub(super) async fn insist<T, F: Future<Output = Result<T, BusError>>>(
+        &self,
+        write: impl Fn() -> F,
+    ) -> Result<T, BusError> {
         let mut backoff = None;
         loop {
             match write().await {
@@ -121,26 +123,15 @@ impl Tasks {
             }
         }
     }
-
-    /// The outcome that keeps an agent's answer, or that says it could not be kept.
-    pub async fn keep_answer(&self, id: reach_schemas::TaskId, head: AnswerHead, body: &Bytes) -> Outcome {
-        match self.insist(|| self.store_result(id, body)).await {
-            Ok(content) => Outcome::Answered(head, content),
-            Err(cause) => result_lost(cause),
-        }
-    }
-}
-
-pub fn result_lost(cause: impl std::fmt::Display) -> Outcome {
-    let message = format!(
-        "The agent finished, but its answer could not be stored: {cause}. The call is not run again by itself."
-    );
-    Outcome::failed(&ErrorCode::ResultLost.because(message).delivered(Delivered::Yes))
 }
 
 impl Claim {
     pub fn task(&self) -> &Task {
         &self.record.task
+    }
+
+    pub fn token(&self) -> u64 {
+        self.token
     }
 
     /// Does `work` and renews the claim meanwhile. `None` if the task was cancelled or given away.
@@ -227,17 +218,24 @@ impl Claim {
         if !matches!(ending, Ending::Final(Outcome::Answered(head, _)) if head.failure().is_none()) {
             Box::pin(self.store_payload()).await?;
         }
-        let token = self.token;
+        let (token, is_streamed) =
+            (self.token, matches!(ending, Ending::Final(Outcome::Answered(_, Content::Blob(_)))));
         self.store(|task, now| task.ended(token, ending.clone(), now)).await?;
         // This also follows a write that seemed to fail and did not. Doing it twice is harmless.
         match self.record.task.status() {
-            TaskStatus::Running | TaskStatus::Cancelled => Ok(None),
+            TaskStatus::Running => Ok(None),
+            // Whoever cancelled it has seen to the rest.
+            TaskStatus::Cancelled if !matches!(ending, Ending::Final(Outcome::Cancelled)) => Ok(None),
             TaskStatus::Queued if self.pointer.is_some() => {
                 self.tasks.announce(&self.record.task).await;
                 Ok(None)
             }
             TaskStatus::Queued => Box::pin(self.tasks.enqueue(&self.record)).await.map(|_| None),
-            _ => self.tasks.conclude(&self.record.task, self.pointer.is_some()).await.map(Some),
+            _ => self
+                .tasks
+                .conclude(&self.record.task, self.pointer.is_some() || is_streamed || self.record.task.output.is_some())
+                .await
+                .map(Some),
         }
     }
 }

@@ -69,7 +69,7 @@ fn verified_name(sender: &Sender) -> Option<&AgentId> {
 impl Tasks {
     pub(super) fn index(&self, task: &Task) -> Written {
         let owner = verified_name(task.owner()).map_or("-".into(), |id| key_token(id.as_str()));
-        self.settled.append([task.status().as_str(), ".", &owner].concat(), &(task.id(), task.generation))
+        self.settled.append(&[task.status().as_str(), ".", &owner].concat(), &(task.id(), task.generation))
     }
 
     pub async fn list(&self, wanted: &Selection<'_>, from: Option<Cursor>) -> Result<(Vec<Task>, Option<Cursor>)> {
@@ -126,14 +126,13 @@ impl Tasks {
     ) -> Result<(Vec<(TaskId, u32)>, Option<Cursor>)> {
         let owner = wanted.owner.map_or("*".into(), |id| key_token(id.as_str()));
         let filter = format!("{}.{owner}", wanted.status.map_or("*", TaskStatus::as_str));
-        let before = if entry > 0 { revision.saturating_add(1) } else { revision };
-        let Some((found, mut entries)) = self.settled.batch_before(before, &filter).await? else {
+        let Some(mut batch) = self.settled.batch_before((revision, entry), &filter).await? else {
             return Ok((Vec::new(), None));
         };
-        if found == revision {
-            entries.truncate(entry);
-        }
-        let taken = entries.split_off(entries.len().saturating_sub(most));
-        Ok((taken.into_iter().rev().collect(), Some(Cursor::Settled { revision: found, entry: entries.len() })))
+        let taken = batch.entries.split_off(batch.entries.len().saturating_sub(most));
+        Ok((
+            taken.into_iter().rev().collect(),
+            Some(Cursor::Settled { revision: batch.revision, entry: batch.entries.len() }),
+        ))
     }
 }

@@ -2,7 +2,9 @@
 
 mod blobs;
 mod claim;
+mod events;
 mod listing;
+mod output;
 mod queue;
 mod records;
 mod retention;
@@ -13,9 +15,11 @@ mod view;
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-pub use claim::{Claim, Ended, result_lost};
+pub use claim::{Claim, Ended};
+pub use events::{Event, Follower, Position};
 use foldhash::HashSet;
 pub use listing::Selection;
+pub use output::{Received, result_lost};
 use parking_lot::Mutex;
 pub use queue::{Duty, Lying, NOTICE_INTERVAL, Pointer, SHARDS, WORK, shard_of};
 use reach_schemas::{AgentId, ErrorCode, RequestId, Result, TaskId};
@@ -27,10 +31,10 @@ use tokio::time::Instant;
 use crate::{
     access::{Sender, Tokens, Trust},
     bus::{Bus, BusError, Capacity, Kind, Store, StoreSpec},
-    call::Envelope,
+    call::{Context, Envelope},
     digest::digest,
     stored::to_json,
-    telemetry::{Journal, Metrics, Written},
+    telemetry::{CallLog, Journal, Metrics, Written},
     work::sized_work,
 };
 
@@ -44,6 +48,7 @@ pub struct Tasks {
     bus: Bus,
     tokens: Arc<Tokens>,
     metrics: Arc<Metrics>,
+    log: Arc<CallLog>,
     records: Bounded,
     blobs: Bounded,
     queues: [Store; SHARDS],
@@ -60,7 +65,13 @@ pub enum Submitted {
 }
 
 impl Tasks {
-    pub fn new(bus: &Bus, tokens: Arc<Tokens>, metrics: Arc<Metrics>, max_storage: Option<u64>) -> Arc<Self> {
+    pub fn new(
+        bus: &Bus,
+        tokens: Arc<Tokens>,
+        metrics: Arc<Metrics>,
+        log: Arc<CallLog>,
+        max_storage: Option<u64>,
+    ) -> Arc<Self> {
         let capacity =
             max_storage.map_or(Capacity::Preferably(DEFAULT_STORAGE / 2), |bytes| Capacity::Exactly(bytes / 2));
         let bounded = |name, kind| Bounded::new(Store::new(bus, StoreSpec { capacity, ..StoreSpec::new(name, kind) }));
@@ -68,6 +79,7 @@ impl Tasks {
             bus: bus.clone(),
             tokens,
             metrics,
+            log,
             records: bounded("tasks", Kind::Bucket),
             blobs: bounded("blobs", Kind::Shelf),
             queues: std::array::from_fn(|shard| Store::new(bus, StoreSpec::new(format!("queue{shard}"), Kind::Queue))),
@@ -123,6 +135,7 @@ impl Tasks {
     async fn conclude(&self, task: &Task, is_awaited: bool) -> Result<Written, BusError> {
         if is_awaited {
             Box::pin(self.announce(task)).await;
+            self.log.record(&task.log_entry(self.bus.now()));
         }
         let listed = self.follow_up(task).await?;
         self.metrics.count_settled(task.status().as_str());
@@ -152,6 +165,8 @@ impl Tasks {
         let payload = sized_work(size, move || to_json(&view)).await.into();
         let trust = if self.tokens.is_protected(&task.agent) { Trust::Agent } else { Trust::Unverified };
         let envelope = Envelope {
+            call: Envelope::new_call_id(),
+            context: Context { parent: Some(task.envelope.call), ..task.envelope.context.clone() },
             sender: Sender { id: Some(task.agent.clone()), trust },
             content_type: Some("application/json".into()),
             ..task.envelope.clone()

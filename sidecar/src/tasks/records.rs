@@ -1,10 +1,10 @@
 //! Tasks in their bucket. A record is both the state of a call and what makes its repeats harmless.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use reach_schemas::{ErrorCode, Result, TaskId};
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{Task, Tasks};
 use crate::{
@@ -62,7 +62,7 @@ impl Tasks {
     }
 
     /// Decides and stores, and decides again if the record had changed. The follow-up is the caller's.
-    pub(super) async fn store_change(
+    pub async fn store_change(
         &self,
         mut record: Record,
         step: impl Fn(Task, ServerTime) -> Option<Task>,
@@ -104,9 +104,10 @@ impl Tasks {
     }
 
     /// Start this before reading the record, so that no change falls in between.
-    pub async fn watch(&self, id: TaskId) -> Result<Watch<'_>, BusError> {
+    pub async fn watch(self: &Arc<Self>, id: TaskId) -> Result<Watch, BusError> {
         Ok(Watch {
-            tasks: self,
+            tasks: self.clone(),
+            attempts: 0,
             id,
             notices: self.bus.notices(&topic(id)).await?,
             pauses: Backoff::up_to(Duration::from_secs(2)),
@@ -124,26 +125,43 @@ pub(super) fn topic(id: TaskId) -> String {
     format!("task.{id}")
 }
 
-pub struct Watch<'a> {
-    tasks: &'a Tasks,
+pub struct Watch {
+    tasks: Arc<Tasks>,
     id: TaskId,
+    /// The most seen so far, which tells a notice that was overtaken by a read.
+    attempts: u32,
     notices: Notices,
     pauses: Backoff,
 }
 
-impl Watch<'_> {
-    /// Follows `task` until it has settled or `deadline` has come, through broker outages too.
-    pub async fn until_settled(&mut self, mut task: Task, deadline: Instant) -> Result<Task> {
-        while !task.is_settled() && Instant::now() < deadline {
+impl Watch {
+    /// The task after a change, or at the next look for one. It waits through broker outages.
+    pub async fn next(&mut self) -> Result<Task> {
+        loop {
             // It also looks for itself: a notice can be lost, and a quick sync call sends none.
-            let notice = timeout_at(deadline.min(Instant::now() + self.pauses.next_delay()), self.notices.next()).await;
-            if let Some(announced) = notice.ok().and_then(|packed| stored::unpack(&packed)) {
-                task = announced;
-            } else if let Ok(Ok(found)) =
-                timeout_at(deadline + Duration::from_millis(100), self.tasks.current(self.id)).await
-            {
-                task = found.ok_or_else(not_found)?.task;
+            let notice = timeout(self.pauses.next_delay(), self.notices.next()).await;
+            let task: Task = match notice.ok().and_then(|packed| stored::unpack(&packed)) {
+                Some(announced) => announced,
+                None => match Box::pin(self.tasks.current(self.id)).await {
+                    Ok(found) => found.ok_or_else(not_found)?.task,
+                    Err(_) => continue,
+                },
+            };
+            if task.attempts >= self.attempts {
+                self.attempts = task.attempts;
+                return Ok(task);
             }
+        }
+    }
+
+    /// Follows `task` until it is what was `wanted`, or `deadline` has come.
+    pub async fn until(&mut self, mut task: Task, deadline: Instant, wanted: impl Fn(&Task) -> bool) -> Result<Task> {
+        while !wanted(&task) {
+            let Ok(next) = timeout_at(deadline, self.next()).await else {
+                let last_look = timeout(Duration::from_millis(100), Box::pin(self.tasks.current(self.id))).await;
+                return Ok(last_look.ok().and_then(Result::ok).flatten().map_or(task, |record| record.task));
+            };
+            task = next?;
         }
         Ok(task)
     }

@@ -53,6 +53,9 @@ pub struct Task {
     pub setbacks: Vec<Setback>,
     /// Missing once it has succeeded, and in the first second of a sync call, whose caller still has it.
     pub payload: Option<Content>,
+    /// What the latest attempt has streamed, unless that became the result. Its length is not kept up to date.
+    pub output: Option<(AnswerHead, Blob)>,
+    pub rating: Option<u8>,
     pub state: State,
 }
 
@@ -144,6 +147,8 @@ impl Task {
             attempts: 0,
             setbacks: Vec::new(),
             payload: None,
+            output: None,
+            rating: None,
         }
     }
 
@@ -189,16 +194,17 @@ impl Task {
             State::Settled { outcome: Outcome::Answered(_, body), .. } => Some(body),
             _ => None,
         };
-        [self.payload.as_ref(), result]
-            .iter()
-            .any(|content| matches!(content, Some(Content::Blob(blob)) if blob.name == name))
+        self.output.as_ref().is_some_and(|(_, blob)| blob.name == name)
+            || [self.payload.as_ref(), result]
+                .iter()
+                .any(|content| matches!(content, Some(Content::Blob(blob)) if blob.name == name))
     }
 
     /// Each transition returns `None` when it does not apply to the state that the task is in.
     pub fn claimed(mut self, claim: u64, pointer: Option<u64>) -> Option<Self> {
         let State::Queued { .. } = self.state else { return None };
         self.state = State::Running { claim, beats: 0 };
-        self.attempts += 1;
+        (self.attempts, self.output) = (self.attempts + 1, None);
         self.pointer = self.pointer.into_iter().chain(pointer).min();
         Some(self)
     }
@@ -237,7 +243,7 @@ impl Task {
         }
         self.state = State::Settled { at: now, outcome };
         if self.status() == TaskStatus::Succeeded {
-            self.payload = None;
+            (self.payload, self.output) = (None, None);
         }
         Some(self)
     }
@@ -279,5 +285,63 @@ impl Task {
     fn queued(mut self, not_before: ServerTime) -> Self {
         self.state = State::Queued { not_before, expires: self.gives_up.min(not_before + self.terms.expires_in) };
         self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// An async task that is running for the second time, after its agent crashed.
+    fn sample() -> Task {
+        crate::stored::unpack(include_bytes!("../../../tests/formats/task-1.bin")).unwrap()
+    }
+
+    fn holder(task: &Task) -> u64 {
+        let State::Running { claim, .. } = task.state else { panic!("it is not running") };
+        claim
+    }
+
+    #[test]
+    fn a_version_1_record_opens() {
+        let task = sample();
+        assert_eq!(
+            (task.owner().name(), task.agent.as_str(), task.envelope.request_id.as_str()),
+            ("ann", "adder", "key-1")
+        );
+        assert_eq!(
+            (task.status(), task.attempts, task.setbacks[0].code),
+            (TaskStatus::Running, 2, ErrorCode::ConnectionLost)
+        );
+        assert!(matches!(&task.payload, Some(Content::Inline(payload)) if payload == "[1,2]"));
+    }
+
+    #[test]
+    fn only_the_holder_ends_a_run_and_nothing_changes_a_result() {
+        let (task, now) = (sample(), sample().created);
+        let answer = Ending::Final(Outcome::Answered(
+            AnswerHead { status: 200, content_type: None, retry_after: None },
+            Content::Inline("3".into()),
+        ));
+        assert!(task.clone().ended(holder(&task) + 1, answer.clone(), now).is_none());
+        let done = task.clone().ended(holder(&task), answer, now).unwrap();
+        assert!(done.clone().settled(Outcome::Cancelled, now).is_none() && done.clone().reopened(now).is_none());
+        assert!(done.claimed(1, None).is_none());
+    }
+
+    #[test]
+    fn retries_back_off_until_the_attempts_are_spent_and_a_hand_back_is_free() {
+        let (mut task, now, mut delays) = (sample(), sample().created, Vec::new());
+        task = task.clone().ended(holder(&task), Ending::HandedBack, now).unwrap();
+        while let State::Queued { not_before, .. } = task.state {
+            delays.push(not_before.since(now));
+            task = task
+                .claimed(7, None)
+                .unwrap()
+                .ended(7, Ending::cut_short(&ErrorCode::ConnectionLost.because("")), now)
+                .unwrap();
+        }
+        assert_eq!((task.status(), delays.len(), delays[0]), (TaskStatus::Failed, 4, Duration::ZERO));
+        assert!(delays[3] > delays[1]);
     }
 }

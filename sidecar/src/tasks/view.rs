@@ -4,7 +4,9 @@ use reach_schemas::{Delivered, Error, ErrorCode, Result, TaskType, TaskView};
 
 use super::{Outcome, State, Task, Tasks};
 use crate::{
+    bus::ServerTime,
     call::{Answer, agent_error, as_reply},
+    telemetry::{Entry, Standing},
     work::sized_work,
 };
 
@@ -49,6 +51,24 @@ impl Task {
         // The same request would only get this result again.
         error.retryable &= self.was_only_refused() && error.delivered == Delivered::No;
         Some(self.described(error))
+    }
+
+    /// For a task that has settled.
+    pub(super) fn log_entry(&self, now: ServerTime) -> Entry {
+        let (failure, agent_status) = match &self.state {
+            State::Settled { outcome: Outcome::Answered(head, _), .. } => (head.failure(), Some(head.status)),
+            State::Settled { outcome, .. } => (self.failure(outcome).map(|error| error.code), None),
+            _ => (None, None),
+        };
+        Entry {
+            took_micros: now.since(self.created).as_micros() as u64,
+            agent: Some(self.agent.clone()),
+            capability: self.capability.clone(),
+            agent_status,
+            task: Some(self.id()),
+            setbacks: self.setbacks.clone(),
+            ..self.envelope.log_entry(Standing::Settled(failure), self.created)
+        }
     }
 
     /// Adds this task's facts to an error.

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{
     sync::{Notify, watch},
-    time::sleep,
+    time::{sleep, timeout},
 };
 
 use crate::{
@@ -34,6 +34,13 @@ struct Pending {
     batches: HashMap<String, Vec<Vec<u8>>>,
     size: usize,
     outcome: watch::Sender<Option<Result<(), BusError>>>,
+}
+
+pub struct Batch<T> {
+    pub revision: u64,
+    pub written: ServerTime,
+    /// Oldest first.
+    pub entries: Vec<T>,
 }
 
 /// Tells whether an entry was stored. Most writers need not ask.
@@ -68,7 +75,7 @@ impl<T: Serialize + DeserializeOwned + 'static> Journal<T> {
         journal
     }
 
-    pub fn append(&self, key: String, entry: &T) -> Written {
+    pub fn append(&self, key: &str, entry: &T) -> Written {
         let Pending { batches, size, outcome } = &mut *self.pending.lock();
         if *size >= MOST_UNWRITTEN {
             return Written(watch::channel(None).1);
@@ -76,7 +83,10 @@ impl<T: Serialize + DeserializeOwned + 'static> Journal<T> {
         if *size == 0 {
             self.has_entries.notify_one();
         }
-        let batches = batches.entry(key).or_default();
+        let batches = match batches.get_mut(key) {
+            Some(batches) => batches,
+            None => batches.entry(key.into()).or_default(),
+        };
         let batch = batches.pop_if(|batch| batch.len() < FULL_BATCH).unwrap_or_else(|| vec![PACKED_VERSION]);
         let before = batch.len();
         let batch = postcard::to_extend(entry, batch).expect("our types serialize");
@@ -96,13 +106,37 @@ impl<T: Serialize + DeserializeOwned + 'static> Journal<T> {
         outcome.send_replace(Some(join_all(writes).await.into_iter().collect()));
     }
 
-    /// The last batch below revision `before` whose key matches: its revision, and its entries from oldest to newest.
-    pub async fn batch_before(&self, mut before: u64, filter: &str) -> Result<Option<(u64, Vec<T>)>, BusError> {
+    /// What comes before an entry of a batch, among the keys that match. Revision `u64::MAX` stands for the end.
+    pub async fn batch_before(
+        &self,
+        (revision, entry): (u64, usize),
+        filter: &str,
+    ) -> Result<Option<Batch<T>>, BusError> {
+        let mut before = revision.saturating_add(u64::from(entry > 0));
         if before == u64::MAX {
             self.flush().await;
             before = self.store.state().await?.last_seq + 1;
         }
-        Ok(self.store.previous(before, filter).await?.map(|batch| (batch.revision, entries_of(&batch.value))))
+        Ok(self.store.previous(before, filter).await?.map(|found| {
+            let mut entries = entries_of(&found.value);
+            entries.truncate(if found.revision == revision { entry } else { usize::MAX });
+            Batch { revision: found.revision, written: found.time, entries }
+        }))
+    }
+
+    /// The entries of every batch under `key` in which `needle` appears.
+    pub async fn containing(&self, key: &str, needle: &[u8]) -> Result<Vec<T>, BusError> {
+        let Some(last) = self.store.get(key).await? else { return Ok(Vec::new()) };
+        let (mut feed, mut entries) = (self.store.feed(key, 0).await?, Vec::new());
+        loop {
+            let batch = timeout(Duration::from_secs(10), feed.next()).await.map_err(|_| BusError::NoAnswer)??;
+            if memchr::memmem::find(&batch.value, needle).is_some() {
+                entries.extend(entries_of(&batch.value));
+            }
+            if batch.revision >= last.revision {
+                return Ok(entries);
+            }
+        }
     }
 
     pub async fn remove_older_than(&self, time: ServerTime) -> Result<(), BusError> {

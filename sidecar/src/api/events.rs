@@ -1,0 +1,114 @@
+//! `GET /v1/tasks/{id}/events`: a task's states and output as server-sent events.
+
+use std::time::Duration;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use http::{HeaderName, header};
+use reach_schemas::{ErrorCode, Result, TaskId};
+use serde_json::json;
+use tokio::time::timeout;
+
+use super::{
+    Api,
+    request::Request,
+    response::{Response, set_header},
+    tasks::Intent,
+};
+use crate::{
+    access::Principal,
+    call::Body,
+    tasks::{Content, Event, Follower, Outcome, Position, State, Tasks},
+};
+
+/// Keeps proxies from closing a quiet stream, and finds out that its reader has left.
+const KEEP_ALIVE: Duration = Duration::from_secs(15);
+
+impl Api {
+    pub(super) async fn task_events(&self, id: TaskId, request: &mut Request, caller: &Principal) -> Result<Response> {
+        let resumed =
+            request.header(const { HeaderName::from_static("last-event-id") })?.map(position_in).transpose()?;
+        let watch = self.tasks.watch(id).await?;
+        let follower = self.tasks.follower(
+            watch,
+            self.task_for(caller, Intent::Read, id).await?.task,
+            resumed.unwrap_or_default(),
+        );
+        let writer = Writer { follower, unfinished_character: Vec::new() };
+        let events = stream::try_unfold((writer, self.tasks.clone()), |(mut writer, tasks)| async move {
+            let Ok(event) = timeout(KEEP_ALIVE, writer.follower.next()).await else {
+                return Ok(Some((Bytes::from_static(b": waiting\n\n"), (writer, tasks))));
+            };
+            match event? {
+                Some(event) => Ok(Some((writer.write(event, &tasks).await?.into(), (writer, tasks)))),
+                None => Ok(None),
+            }
+        });
+        // A reader of server-sent events reconnects by itself, to this sidecar's successor.
+        let mut response =
+            Response::new(Body::streamed(None, events.take_until(self.closing.clone().cancelled_owned())));
+        set_header(&mut response, header::CONTENT_TYPE, "text/event-stream");
+        set_header(&mut response, header::CACHE_CONTROL, "no-store");
+        Ok(response)
+    }
+}
+
+fn position_in(event_id: &str) -> Result<Position> {
+    let mut parts = event_id.split('-');
+    let mut position = || {
+        Some(Position {
+            attempt: parts.next()?.parse().ok()?,
+            offset: parts.next()?.parse().ok()?,
+            status: parts.next()?.parse().ok(),
+        })
+    };
+    position()
+        .ok_or_else(|| ErrorCode::BadRequest.because("Last-Event-ID must be the id of an earlier event of this task."))
+}
+
+struct Writer {
+    follower: Follower,
+    /// The start of a character whose other bytes are in the next chunk.
+    unfinished_character: Vec<u8>,
+}
+
+impl Writer {
+    async fn write(&mut self, event: Event, tasks: &Tasks) -> Result<String> {
+        let Event::Output(chunk) = event else {
+            let (task, held_back) = (&self.follower.task, std::mem::take(&mut self.unfinished_character));
+            // A large reply has just gone by as output.
+            let is_small =
+                matches!(task.state, State::Settled { outcome: Outcome::Answered(_, Content::Inline(_)), .. });
+            let view = if is_small { tasks.view(task).await? } else { task.summary() };
+            let state = self.event("state", &String::from_utf8_lossy(&crate::stored::to_json(&view)), true);
+            return Ok(if held_back.is_empty() || !task.is_settled() {
+                state
+            } else {
+                self.output(&held_back) + &state
+            });
+        };
+        let mut bytes = [&self.unfinished_character[..], &chunk].concat();
+        let whole_up_to =
+            str::from_utf8(&bytes).err().filter(|error| error.error_len().is_none()).map(|error| error.valid_up_to());
+        self.unfinished_character = bytes.split_off(whole_up_to.unwrap_or(bytes.len()));
+        Ok(if bytes.is_empty() { ": waiting\n\n".into() } else { self.output(&bytes) })
+    }
+
+    fn output(&self, bytes: &[u8]) -> String {
+        let attempt = self.follower.position.attempt;
+        let data = match str::from_utf8(bytes) {
+            Ok(text) => json!({"attempt": attempt, "text": text}),
+            Err(_) => json!({"attempt": attempt, "base64": BASE64_STANDARD.encode(bytes)}),
+        };
+        self.event("output", &data.to_string(), false)
+    }
+
+    fn event(&self, name: &str, json: &str, is_state: bool) -> String {
+        let Position { attempt, offset, status } = self.follower.position;
+        let status = status.filter(|status| is_state || !status.is_settled()).map_or("", |status| status.as_str());
+        let offset = offset - self.unfinished_character.len() as u64;
+        // An agent's JSON can have line breaks, though only where white space may stand.
+        format!("id: {attempt}-{offset}-{status}\nevent: {name}\ndata: {}\n\n", json.replace(['\n', '\r'], " "))
+    }
+}

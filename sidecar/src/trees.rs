@@ -1,0 +1,129 @@
+//! The state that the calls of one tree share: how many there have been, and whether they were cancelled.
+
+use std::{sync::Arc, time::Duration};
+
+use foldhash::HashSet;
+use reach_schemas::{Error, ErrorCode, Result, TraceId};
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Mutex, broadcast};
+
+use crate::{
+    bus::{Bus, BusError, Capacity, Change, Entry, Kind, Mirror, Replica, Store, StoreSpec},
+    call::Context,
+    digest::digest,
+    stored,
+};
+
+/// As long as any task of the tree can live.
+const REMEMBERED_FOR: Duration = Duration::from_secs(7 * 86_400);
+
+const COUNTERS: usize = 64;
+
+pub struct Trees {
+    cancelled: Arc<Mirror<Cancelled>>,
+    counts: Store,
+    /// Calls of one tree take turns here, so that only other sidecars can get in their way.
+    last_written: [Mutex<Counter>; COUNTERS],
+}
+
+#[derive(Default)]
+struct Cancelled(HashSet<TraceId>);
+
+#[derive(Serialize, Deserialize)]
+struct Cancellation {
+    trace_id: TraceId,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Count {
+    nested_calls: u32,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Counter {
+    tree: u64,
+    nested_calls: u32,
+    revision: u64,
+}
+
+impl Replica for Cancelled {
+    fn apply(&mut self, entry: &Entry) {
+        self.0.extend(stored::decode(&entry.value).map(|Cancellation { trace_id }| trace_id));
+    }
+}
+
+pub fn cancelled() -> Error {
+    ErrorCode::Cancelled.because("This call's tree was cancelled. Stop working on it; a new call needs a new trace.")
+}
+
+impl Trees {
+    pub async fn open(bus: &Bus) -> Result<Self, BusError> {
+        let spec = |name, kind| StoreSpec { retention: Some(REMEMBERED_FOR), ..StoreSpec::new(name, kind) };
+        Ok(Self {
+            cancelled: Mirror::start(Store::new(bus, spec("cancelled", Kind::Bucket))).await?,
+            counts: Store::new(
+                bus,
+                StoreSpec { capacity: Capacity::Preferably(256 << 20), ..spec("budgets", Kind::Cache) },
+            ),
+            last_written: std::array::from_fn(|_| Mutex::default()),
+        })
+    }
+
+    pub fn is_cancelled(&self, trace: &TraceId) -> bool {
+        self.cancelled.read().0.contains(trace)
+    }
+
+    pub fn cancellations(&self) -> broadcast::Receiver<Change> {
+        self.cancelled.changes()
+    }
+
+    pub async fn cancel(&self, trace: &TraceId) -> Result<(), BusError> {
+        let (key, value) =
+            (format!("{:032x}", digest(&[trace.as_str().as_bytes()])), Cancellation { trace_id: trace.clone() });
+        self.cancelled.reach(self.cancelled.store().put(&key, stored::encode(&value)).await?).await
+    }
+
+    /// Takes one call from the budget of a nested call's tree. A first call is never counted here.
+    pub async fn spend(&self, context: &Context) -> Result<()> {
+        let (mut known, key) =
+            (self.last_written[context.tree as usize % COUNTERS].lock().await, format!("{:016x}", context.tree));
+        if known.tree != context.tree {
+            *known = Counter { tree: context.tree, ..Default::default() };
+        }
+        loop {
+            // With the first call, and this one.
+            if known.nested_calls + 2 > context.max_calls {
+                let message = format!(
+                    "This call tree has used its {} calls. Answer with what you have instead of calling on.",
+                    context.max_calls
+                );
+                return Err(ErrorCode::CallBudgetSpent.because(message));
+            }
+            let nested_calls = known.nested_calls + 1;
+            match self.counts.replace(&key, known.revision, stored::encode(&Count { nested_calls })).await {
+                Err(BusError::Conflict) => {
+                    let found = self.counts.get(&key).await?;
+                    let count: Count =
+                        found.as_ref().and_then(|found| stored::decode(&found.value)).unwrap_or_default();
+                    (known.nested_calls, known.revision) =
+                        (count.nested_calls, found.map_or(0, |found| found.revision));
+                }
+                written => {
+                    (known.nested_calls, known.revision) = (nested_calls, written?);
+                    return Ok(());
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_entries_open() {
+        assert_eq!(stored::decode::<Count>(br#"{"v":1,"nested_calls":7}"#).unwrap().nested_calls, 7);
+        assert_eq!(stored::decode::<Cancellation>(br#"{"v":1,"trace_id":"t"}"#).unwrap().trace_id.as_str(), "t");
+    }
+}
