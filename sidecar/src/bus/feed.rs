@@ -74,7 +74,7 @@ impl Store {
     pub async fn feed(&self, filter: &str, from: u64) -> Result<Feed, BusError> {
         let (bus, link) = (self.bus(), self.bus().watch_link());
         // In a cluster the node that feeds us can die while our own connection stays up.
-        let heartbeat = Duration::from_secs(if bus.0.client.server_info().cluster.is_some() { 2 } else { 60 });
+        let heartbeat = Duration::from_secs(if bus.is_cluster() { 2 } else { 60 });
         // Before the consumer exists: a 2.9 server now and then sends nothing to a subscription made after it.
         let inbox = bus.0.client.new_inbox();
         let messages = bus.subscribe(inbox.clone()).await?;

@@ -80,6 +80,10 @@ impl Bus {
         self.0.client.connection_state() == State::Connected
     }
 
+    pub fn is_cluster(&self) -> bool {
+        self.0.client.server_info().cluster.is_some()
+    }
+
     pub fn server_version(&self) -> String {
         self.0.client.server_info().version
     }

@@ -83,7 +83,6 @@ impl Store {
 
     async fn create(&self) -> Result<Info, BusError> {
         let StoreSpec { kind, retention, capacity, .. } = self.0.spec;
-        let is_cluster = self.bus().0.client.server_info().cluster.is_some();
         let mut config = Config {
             name: self.0.stream.clone(),
             subjects: vec![self.subject(">")],
@@ -93,7 +92,7 @@ impl Store {
             max_consumers: 1_000_000,
             discard: if matches!(kind, Kind::Log | Kind::Cache) { DiscardPolicy::Old } else { DiscardPolicy::New },
             retention: if kind == Kind::Queue { RetentionPolicy::WorkQueue } else { RetentionPolicy::Limits },
-            num_replicas: self.bus().0.replicas.unwrap_or(if is_cluster { 3 } else { 1 }),
+            num_replicas: self.bus().0.replicas.unwrap_or(if self.bus().is_cluster() { 3 } else { 1 }),
             ..Default::default()
         };
         let preferred = match capacity {

@@ -1,7 +1,7 @@
 //! Reading and writing a JetStream stream: a key-value bucket, a log or a work queue.
 //!
 //! It is driven through the JetStream API directly: the client's own bucket creation fails on 2.9 servers.
-//! Reads go to the stream's leader, so they see every acknowledged write.
+//! Reads go to the stream's leader. Only around an election can they miss an acknowledged write.
 
 use std::{
     collections::HashMap,
@@ -102,6 +102,7 @@ impl Store {
         #[derive(Deserialize)]
         struct Acknowledged {
             seq: u64,
+            error: Option<IgnoredAny>,
         }
 
         let connection = self.bus().link().reconnects + 1;
@@ -110,7 +111,10 @@ impl Store {
         }
         let answer = self.bus().request(self.subject(key), headers, value).await;
         let answer = answer.inspect_err(|_| self.0.known_at.store(0, Relaxed))?;
-        decode_answer(&answer.payload).map(|Acknowledged { seq }| seq)
+        match serde_json::from_slice(&answer.payload) {
+            Ok(Acknowledged { seq, error: None }) => Ok(seq),
+            _ => decode_answer::<IgnoredAny>(&answer.payload).and(Err(BusError::NoAnswer)),
+        }
     }
 
     async fn make_sure_it_exists(&self, connection: u64) -> Result<(), BusError> {

@@ -1,6 +1,5 @@
 //! Discovery: the live providers that fit a query, best first.
 
-use memchr::memmem::Finder;
 use reach_schemas::{AgentState, Capability, CapabilityName, DiscoverQuery, Discovered, Match, Provider};
 
 use super::{
@@ -26,7 +25,7 @@ struct Hit<'d> {
 
 /// What narrows a search beyond the name.
 struct Filter<'q> {
-    terms: Vec<Finder<'static>>,
+    terms: Vec<String>,
     has_text: bool,
     tags: Vec<&'q str>,
     fields: Vec<&'q str>,
@@ -38,8 +37,7 @@ impl<'q> Filter<'q> {
             text.iter().flat_map(|text| text.split(',')).map(str::trim).filter(|item| !item.is_empty()).collect()
         };
         let text = query.q.as_deref().unwrap_or_default().trim();
-        let terms = terms(text).iter().map(|term| Finder::new(term).into_owned()).collect();
-        Self { terms, has_text: !text.is_empty(), tags: list(&query.tag), fields: list(&query.fields) }
+        Self { terms: terms(text), has_text: !text.is_empty(), tags: list(&query.tag), fields: list(&query.fields) }
     }
 
     /// How many terms it lacks, or `None` if it does not fit at all.
@@ -48,7 +46,7 @@ impl<'q> Filter<'q> {
             return Some(0);
         }
         let (manifest, blurb) = (instance.manifest(), &instance.blurbs()[index]);
-        let found = self.terms.iter().filter(|term| term.find(blurb.text.as_bytes()).is_some()).count();
+        let found = self.terms.iter().filter(|term| blurb.text.contains(*term)).count();
         let tags = || manifest.agent.tags.iter().chain(&manifest.capabilities[index].tags);
         let fits = (found > 0 || !self.has_text)
             && self.tags.iter().all(|wanted| tags().any(|tag| tag.eq_ignore_ascii_case(wanted)))

@@ -127,7 +127,9 @@ impl Router {
         let (mut watch, deadline) = (self.tasks.watch(terms.id).await?, journey.deadline());
         let record = loop {
             match self.tasks.current(terms.id).await {
-                Ok(found) => break found.ok_or_else(not_found)?,
+                Ok(Some(record)) => break record,
+                // The write that it collided with was itself lost in an election.
+                Ok(None) => return Err(unsure(BusError::Missing.into(), Some(terms))),
                 Err(outage) if Instant::now() >= deadline => return Err(unsure(outage.into(), Some(terms))),
                 Err(_) => sleep(Duration::from_millis(100)).await,
             }

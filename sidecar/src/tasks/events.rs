@@ -71,7 +71,7 @@ impl Follower {
     async fn next_output_or_change(&mut self) -> Result<Option<Bytes>> {
         let (tasks, id, offset) = (&self.tasks, self.task.id(), self.position.offset);
         let reading = async {
-            let Some((_, blob)) = &self.task.output else { return std::future::pending().await };
+            let Some((_, blob)) = self.task.output.as_deref() else { return std::future::pending().await };
             let reader = self.reader.get_or_insert_with(|| tasks.reader(id, blob, offset));
             loop {
                 match reader.next().await {
@@ -92,7 +92,7 @@ impl Follower {
 
     async fn rest_of_output(&mut self) -> Result<Option<Bytes>> {
         let (id, offset) = (self.task.id(), self.position.offset);
-        let blob = match (&self.task.state, &self.task.output) {
+        let blob = match (&self.task.state, self.task.output.as_deref()) {
             (State::Settled { outcome: Outcome::Answered(_, Content::Inline(whole)), .. }, _) => {
                 return Ok((offset < whole.len() as u64).then(|| whole.slice(offset as usize..)));
             }

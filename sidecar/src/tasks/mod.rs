@@ -126,8 +126,9 @@ impl Tasks {
                 Use a new request_id for a new call.";
             return Err(ErrorCode::RequestIdConflict.because(message));
         }
-        let revived =
-            |task: Task, now| task.was_only_refused().then(|| Task { terms: terms.clone(), ..task })?.reopened(now);
+        let revived = |task: Task, now| {
+            task.was_only_refused().then(|| Task { terms: Arc::new(terms.clone()), ..task })?.reopened(now)
+        };
         self.change(record, revived).await?.record().ok_or_else(not_found)
     }
 
@@ -169,7 +170,7 @@ impl Tasks {
             context: Context { parent: Some(task.envelope.call), ..task.envelope.context.clone() },
             sender: Sender { id: Some(task.agent.clone()), trust },
             content_type: Some("application/json".into()),
-            ..task.envelope.clone()
+            ..Envelope::clone(&task.envelope)
         };
         let terms = Terms {
             id,

@@ -92,8 +92,9 @@ impl Tasks {
 
     async fn show_output(&self, id: TaskId, claim: u64, head: &AnswerHead, blob: Blob) -> Result<(), BusError> {
         let Some(record) = self.load(id).await? else { return Ok(()) };
-        let showing =
-            |task: Task, _| task.is_held_by(claim).then(|| Task { output: Some((head.clone(), blob)), ..task });
+        let showing = |task: Task, _| {
+            task.is_held_by(claim).then(|| Task { output: Some(Box::new((head.clone(), blob))), ..task })
+        };
         if let Some(record) = self.store_change(record, showing).await?.record() {
             self.announce(&record.task).await;
         }

@@ -10,7 +10,7 @@ use reach_schemas::AgentId;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::{Content, Record, State, Task, Tasks, Update};
+use super::{Content, Record, State, Task, Tasks, Update, records::behind};
 use crate::{
     bus::{BusError, Puller, ServerTime, Store, key_token, name_in_key},
     digest::digest,
@@ -140,6 +140,7 @@ impl Tasks {
         let Some(record) = self.current(copy.task.id()).await? else { return Ok(Duty::Discard(Written::needless())) };
         let task = &record.task;
         Ok(match task.state {
+            _ if record.revision < copy.revision => return Err(behind()),
             State::Settled { .. } => Duty::Discard(self.follow_up(task).await?),
             _ if task.generation != copy.task.generation => {
                 self.enqueue(&record).await?;

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use reach_schemas::{ErrorCode, Result, TaskId};
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::{Task, Tasks};
 use crate::{
@@ -12,6 +12,9 @@ use crate::{
     retry::Backoff,
     stored,
 };
+
+/// Ample for a deposed leader to hear of it.
+const LEADER_CHANGE: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Record {
@@ -36,6 +39,10 @@ impl Update {
     }
 }
 
+pub(super) fn behind() -> BusError {
+    BusError::Unavailable("its answer is behind a write that it has taken".into())
+}
+
 pub fn not_found() -> reach_schemas::Error {
     ErrorCode::NotFound
         .because("There is no such task, or it belongs to another caller. Settled tasks are kept for a limited time.")
@@ -48,6 +55,21 @@ impl Tasks {
         let task =
             stored::unpack(&found.value).ok_or_else(|| BusError::Refused("a newer release wrote this task".into()))?;
         Ok(Some(Record { task, revision: found.revision }))
+    }
+
+    /// For when acting on a wrong "there is none" would lose a task.
+    ///
+    /// In a cluster, a leader that has just been elected or deposed can answer from the past. A write goes through
+    /// only once a leader is established, so one comes before the second look.
+    async fn load_for_sure(&self, id: TaskId) -> Result<Option<Record>, BusError> {
+        match self.load(id).await? {
+            None if self.bus.is_cluster() => {
+                self.records.store.put("barrier", Default::default()).await?;
+                sleep(LEADER_CHANGE).await;
+                self.load(id).await
+            }
+            found => Ok(found),
+        }
     }
 
     /// Stores `task` in place of `revision`, or with 0 as a new one. `None` if somebody else was first.
@@ -72,8 +94,11 @@ impl Tasks {
             if let Some(stored) = self.write(next, record.revision).await? {
                 return Ok(Update::Changed(stored));
             }
-            let Some(current) = Box::pin(self.load(record.task.id())).await? else { return Ok(Update::Gone) };
-            record = current;
+            match Box::pin(self.load_for_sure(record.task.id())).await? {
+                Some(current) if current.revision > record.revision => record = current,
+                Some(_) => return Err(behind()),
+                None => return Ok(Update::Gone),
+            }
         }
     }
 
@@ -95,7 +120,7 @@ impl Tasks {
 
     /// The task as it stands. Reading one that is overdue expires it, so nobody sees it wait past its time.
     pub async fn current(&self, id: TaskId) -> Result<Option<Record>, BusError> {
-        match self.load(id).await? {
+        match self.load_for_sure(id).await? {
             Some(record) if record.task.is_overdue(self.bus.now()) => {
                 Ok(self.change(record, Task::expired).await?.record())
             }

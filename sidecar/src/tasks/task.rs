@@ -1,6 +1,6 @@
 //! A task, and every change that can happen to it. Nothing here waits or reads a clock.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use reach_schemas::{AgentId, CapabilityName, Delivered, Error, ErrorCode, Setback, TaskId, TaskStatus};
@@ -36,8 +36,8 @@ pub struct Terms {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Task {
-    pub terms: Terms,
-    pub envelope: Envelope,
+    pub terms: Arc<Terms>,
+    pub envelope: Arc<Envelope>,
     /// For the task that delivers another's result: whose that was.
     pub result_for: Option<Sender>,
     pub agent: AgentId,
@@ -54,7 +54,7 @@ pub struct Task {
     /// Missing once it has succeeded, and in the first second of a sync call, whose caller still has it.
     pub payload: Option<Content>,
     /// What the latest attempt has streamed, unless that became the result. Its length is not kept up to date.
-    pub output: Option<(AnswerHead, Blob)>,
+    pub output: Option<Box<(AnswerHead, Blob)>>,
     pub rating: Option<u8>,
     pub state: State,
 }
@@ -135,8 +135,8 @@ impl Task {
         Self {
             state: State::Queued { not_before: now, expires: now + terms.expires_in },
             attempts_left: terms.max_attempts,
-            terms,
-            envelope,
+            terms: Arc::new(terms),
+            envelope: Arc::new(envelope),
             result_for: None,
             agent,
             capability,
@@ -194,7 +194,7 @@ impl Task {
             State::Settled { outcome: Outcome::Answered(_, body), .. } => Some(body),
             _ => None,
         };
-        self.output.as_ref().is_some_and(|(_, blob)| blob.name == name)
+        self.output.as_deref().is_some_and(|(_, blob)| blob.name == name)
             || [self.payload.as_ref(), result]
                 .iter()
                 .any(|content| matches!(content, Some(Content::Blob(blob)) if blob.name == name))
