@@ -85,6 +85,7 @@ async fn callers_see_their_own_calls_and_operators_the_audit_trail() {
     ann.delete("/v1/agents/worker").await.is(403);
 
     near.get("/v1/calls").await.error(401, "token_required");
+    bob.get(&format!("/v1/calls?cursor={}-0", u64::MAX - 1)).await.ok();
     bob.get(&trace).await.error(404, "not_found");
     ann.get(&trace).await.ok();
     let (mut seen, mut cursor) = (std::collections::HashSet::new(), Some(String::new()));

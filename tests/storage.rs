@@ -113,3 +113,28 @@ async fn a_result_that_does_not_fit_is_reported_and_not_computed_again() {
     }
     assert_eq!(agent.runs(), 1);
 }
+
+#[tokio::test]
+async fn a_backlog_of_large_tasks_drains_and_repeats_take_no_room() {
+    let (mesh, monitor) = watched_mesh("").await;
+    let (sidecar, agent) = (mesh.sidecar().await, Agent::start(async |_| "done").await);
+    sidecar.register("away", &agent, json!({})).await;
+    sidecar.delete("/v1/agents/away").await.is(204);
+    let (body, mut tasks) = (bytes::Bytes::from(noise(8_000_000)), Vec::new());
+
+    for key in (0..24).chain([0, 0]) {
+        tasks.push(
+            sidecar
+                .post(&format!("/v1/call?target=away&mode=async&request_id={key}"), body.clone())
+                .await
+                .is(202)
+                .json()["task_id"]
+                .take(),
+        );
+    }
+    assert_eq!(stored_messages(&monitor, "blobs").await, 24 * 16);
+    sidecar.register("away", &agent, json!({})).await;
+
+    join_all(tasks.iter().map(|task| sidecar.settled(task))).await;
+    assert_eq!((agent.runs(), sidecar.metric("reach_broker_reconnects_total", &[]).await), (24, 0.0));
+}

@@ -288,3 +288,21 @@ async fn lists_come_in_pages_by_status() {
     assert_eq!(mesh.reach(&["task", "wait", &task]).await.ok(), "hello");
     assert_mentions(&mesh.reach(&["task", "show", &task]).await.ok(), "succeeded");
 }
+
+#[tokio::test]
+async fn a_sender_hears_of_an_expiry_behind_a_busy_agent_and_of_a_cancelled_tree() {
+    let (_mesh, near, far) = Mesh::pair().await;
+    let (agent, sender) = (Agent::echo().await, near.echo("sender").await);
+    far.register("worker", &agent, json!({"max_concurrency": 1})).await;
+    let call = json!({"target": "worker", "sender": "sender", "callback": true, "payload": {"sleep": 600}});
+    near.submit(with(call.clone(), json!({"trace_id": "t"}))).await;
+    agent.until_runs(1).await;
+
+    near.submit(with(call, json!({"expires_in": 0.5}))).await;
+    sender.until_runs(1).await;
+    assert_eq!(sender.last().json()["error"]["code"], "deadline_exceeded");
+
+    near.post("/v1/traces/t/cancel", "").await.ok();
+    sender.until_runs(2).await;
+    assert_eq!(sender.last().json()["status"], "cancelled");
+}

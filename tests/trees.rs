@@ -67,6 +67,17 @@ async fn a_nested_call_waits_no_longer_than_its_parent_has_left() {
             });
         assert_eq!(child.runs(), runs);
     }
+
+    // A keyed child goes on, but the deadline still holds for what it calls.
+    near.submit(json!({"target": "parent", "run_timeout": 1.5, "payload": {"sleep": 600}})).await;
+    parent.until_runs(3).await;
+    let inside = |agent: &Agent| far.with_header("reach-context", agent.last().header("reach-context"));
+    inside(&parent)
+        .route(json!({"target": "child", "request_id": "k", "payload": {"sleep": 600}}))
+        .await
+        .error(504, "deadline_exceeded");
+    let _last = far.echo("last").await;
+    inside(&child).call("last", json!({})).await.error(504, "deadline_exceeded");
 }
 
 #[tokio::test]
@@ -131,4 +142,21 @@ async fn a_growing_tree_of_tasks_stops_growing_when_it_is_cancelled() {
     let runs = agent.runs();
     sleep(seconds(1.0)).await;
     assert_eq!(agent.runs(), runs);
+}
+
+#[tokio::test]
+async fn a_caller_without_a_token_cannot_claim_a_trace_id_from_one_with() {
+    let (mesh, near, far) = Mesh::pair().await;
+    let (_agent, ann, call) = (
+        far.echo("worker").await,
+        near.with_token(&mesh.token("ann").await),
+        json!({"target": "worker", "trace_id": "nightly"}),
+    );
+    far.route(call.clone()).await.ok();
+    far.post("/v1/traces/nightly/cancel", "").await.ok();
+
+    far.route(call.clone()).await.error(409, "cancelled");
+    ann.route(call).await.ok();
+    ann.get("/v1/traces/nightly").await.ok();
+    near.get("/v1/traces/nightly").await.error(404, "not_found");
 }

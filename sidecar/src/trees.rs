@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use foldhash::HashSet;
+use foldhash::HashMap;
 use reach_schemas::{Error, ErrorCode, Result, TraceId};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, broadcast};
@@ -26,12 +26,15 @@ pub struct Trees {
     last_written: [Mutex<Counter>; COUNTERS],
 }
 
+/// For each cancelled trace, whether that stops the trees of verified callers too.
 #[derive(Default)]
-struct Cancelled(HashSet<TraceId>);
+struct Cancelled(HashMap<TraceId, bool>);
 
 #[derive(Serialize, Deserialize)]
 struct Cancellation {
     trace_id: TraceId,
+    /// Callers may choose their trace ids, and one without a token must not spoil an id for those with one.
+    verified_too: bool,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -48,7 +51,9 @@ struct Counter {
 
 impl Replica for Cancelled {
     fn apply(&mut self, entry: &Entry) {
-        self.0.extend(stored::decode(&entry.value).map(|Cancellation { trace_id }| trace_id));
+        if let Some(Cancellation { trace_id, verified_too }) = stored::decode(&entry.value) {
+            *self.0.entry(trace_id).or_default() |= verified_too;
+        }
     }
 }
 
@@ -69,17 +74,23 @@ impl Trees {
         })
     }
 
-    pub fn is_cancelled(&self, trace: &TraceId) -> bool {
-        self.cancelled.read().0.contains(trace)
+    pub fn is_cancelled(&self, context: &Context) -> bool {
+        self.stops(&context.trace_id, context.is_verified)
+    }
+
+    pub fn stops(&self, trace: &TraceId, is_verified: bool) -> bool {
+        self.cancelled.read().0.get(trace).is_some_and(|verified_too| *verified_too || !is_verified)
     }
 
     pub fn cancellations(&self) -> broadcast::Receiver<Change> {
         self.cancelled.changes()
     }
 
-    pub async fn cancel(&self, trace: &TraceId) -> Result<(), BusError> {
-        let (key, value) =
-            (format!("{:032x}", digest(&[trace.as_str().as_bytes()])), Cancellation { trace_id: trace.clone() });
+    pub async fn cancel(&self, trace: &TraceId, verified_too: bool) -> Result<(), BusError> {
+        let (key, value) = (
+            format!("{:032x}.{verified_too}", digest(&[trace.as_str().as_bytes()])),
+            Cancellation { trace_id: trace.clone(), verified_too },
+        );
         self.cancelled.reach(self.cancelled.store().put(&key, stored::encode(&value)).await?).await
     }
 
@@ -124,6 +135,9 @@ mod tests {
     #[test]
     fn version_1_entries_open() {
         assert_eq!(stored::decode::<Count>(br#"{"v":1,"nested_calls":7}"#).unwrap().nested_calls, 7);
-        assert_eq!(stored::decode::<Cancellation>(br#"{"v":1,"trace_id":"t"}"#).unwrap().trace_id.as_str(), "t");
+        assert_eq!(
+            stored::decode::<Cancellation>(br#"{"v":1,"trace_id":"t","verified_too":true}"#).unwrap().trace_id.as_str(),
+            "t"
+        );
     }
 }

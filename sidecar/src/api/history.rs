@@ -14,12 +14,24 @@ use super::{
 use crate::{
     access::Principal,
     tasks::{Outcome, Task, Update},
-    telemetry::{Entry, Search},
+    telemetry::{Actor, Entry, Search, Standing},
     work::detached,
 };
 
 const LOG_LENGTH: Duration = Duration::from_secs(7 * 86_400);
 const LARGEST_RATING: usize = 4096;
+
+/// A caller without a token cannot claim an id ahead of one that has a token.
+fn first_sender(entries: &[Entry]) -> Option<&Actor> {
+    entries
+        .iter()
+        .min_by_key(|entry| (entry.parent.is_some(), entry.parent.is_none() && !entry.sender.is_verified))
+        .map(|entry| &entry.sender)
+}
+
+fn is_verified(entries: &[Entry]) -> bool {
+    first_sender(entries).is_some_and(|sender| sender.is_verified)
+}
 
 impl Api {
     pub fn log_event(
@@ -67,8 +79,7 @@ impl Api {
     /// A trace belongs to its first sender. Another's looks like none at all.
     async fn trace_for(&self, caller: &Principal, id: &TraceId) -> Result<Vec<Entry>> {
         let entries = self.log.trace(id).await?;
-        let first = entries.iter().find(|entry| entry.parent.is_none()).or(entries.first());
-        let is_open = first.is_some_and(|Entry { sender, .. }| match caller {
+        let is_open = first_sender(&entries).is_some_and(|sender| match caller {
             Principal::Operator => true,
             Principal::Agent(own) => !sender.is_verified || sender.id.as_ref() == Some(own),
             Principal::Unverified => !sender.is_verified,
@@ -79,7 +90,7 @@ impl Api {
 
     fn trace_response(&self, trace_id: TraceId, entries: Vec<Entry>) -> Response {
         let (cancelled, calls) =
-            (self.router.trees.is_cancelled(&trace_id), entries.into_iter().map(Entry::view).collect());
+            (self.router.trees.stops(&trace_id, is_verified(&entries)), entries.into_iter().map(Entry::view).collect());
         response::json(&Trace { trace_id, cancelled, calls })
     }
 
@@ -90,16 +101,16 @@ impl Api {
 
     pub(super) async fn cancel_trace(&self, id: TraceId, caller: &Principal) -> Result<Response> {
         let entries = self.trace_for(caller, &id).await?;
-        self.router.trees.cancel(&id).await?;
+        self.router.trees.cancel(&id, is_verified(&entries)).await?;
         // Whatever runs is stopped by its own sidecar. A task that waits would learn of it only at its turn.
-        let unsettled =
-            entries.iter().filter(|entry| !matches!(entry.standing, crate::telemetry::Standing::Settled(_)));
-        let cancelling = unsettled.filter_map(|entry| entry.task).map(|task| {
-            let (tasks, trace) = (self.tasks.clone(), id.clone());
+        let unfinished =
+            entries.iter().filter(|entry| !matches!(entry.standing, Standing::Settled(None) | Standing::Ended(None)));
+        let cancelling = unfinished.filter_map(|entry| entry.task).map(|task| {
+            let (tasks, trees) = (self.tasks.clone(), self.router.trees.clone());
             detached(async move {
-                let Some(record) =
-                    tasks.load(task).await?.filter(|record| record.task.envelope.context.trace_id == trace)
-                else {
+                let Some(record) = tasks.load(task).await?.filter(|record| {
+                    record.task.result_for.is_none() && trees.is_cancelled(&record.task.envelope.context)
+                }) else {
                     return Ok(());
                 };
                 tasks.change(record, |task, now| task.settled(Outcome::Cancelled, now)).await.map(drop)

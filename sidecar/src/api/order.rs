@@ -56,6 +56,9 @@ impl Api {
             || context.chain.last().filter(|id| *caller == Principal::Unverified && !self.tokens.is_protected(id));
         let sender = caller.sender(fields.sender.take().or_else(|| serving().cloned()));
         context.extend(&mut fields)?;
+        context.is_verified |= sender.is_verified() && !context.is_nested();
+        // Nobody waits for an async call, so it may outlast its parent.
+        context.deadline.take_if(|_| is_async);
         sender.id.iter().for_each(|id| context.sent_by(id));
         let request_id = key.unwrap_or_else(|| rand::random::<u128>().into());
         let envelope = Envelope {

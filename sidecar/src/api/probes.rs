@@ -1,6 +1,9 @@
 //! What monitoring asks.
 
+use std::time::Duration;
+
 use reach_schemas::{ErrorCode, Health, Result, Status};
+use tokio::time::timeout;
 
 use super::{
     Api,
@@ -26,13 +29,15 @@ impl Api {
         Err(code.because(format!("Not ready: {missing}.")))
     }
 
-    pub(super) fn metrics(&self) -> Response {
+    pub(super) async fn metrics(&self) -> Response {
+        // A broker that hangs must not take the other metrics with it.
+        let storage_fill = timeout(Duration::from_millis(500), self.tasks.fill()).await.unwrap_or(f64::NAN);
         let (queue_depths, oldest_task) = self.dispatcher.queues();
         let now = Snapshot {
             agents_by_state: self.registry.count_by_state(),
             queue_depths,
             oldest_task,
-            storage_fill: self.tasks.fill(),
+            storage_fill,
             broker_connected: self.bus.is_connected(),
             broker_reconnects: self.bus.link().reconnects,
         };

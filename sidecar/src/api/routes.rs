@@ -164,7 +164,7 @@ impl Api {
             Resource::Status => Ok(self.status(caller)),
             Resource::Health => Ok(Self::health()),
             Resource::Ready => self.readiness(),
-            Resource::Metrics => Ok(self.metrics()),
+            Resource::Metrics => Ok(Box::pin(self.metrics()).await),
             Resource::OpenApi => Ok(response::bytes(response::JSON, reach_schemas::OPENAPI)),
         }
     }

@@ -13,6 +13,7 @@ use super::{
 use crate::{
     access::Principal,
     tasks::{Outcome, Record, Selection, Task, not_found},
+    trees,
     work::{detached, sized_work},
 };
 
@@ -78,6 +79,7 @@ impl Api {
                 Err(ErrorCode::BadRequest.because("The task has succeeded. Make a new call to run it again."))
             }
             (TaskStatus::Running, _) => self.task_response(&record.task).await,
+            _ if self.router.trees.is_cancelled(&record.task.envelope.context) => Err(trees::cancelled()),
             (_, None) => {
                 Err(ErrorCode::BadRequest.because("The task ended before its payload was stored. Make a new call."))
             }

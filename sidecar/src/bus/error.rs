@@ -19,6 +19,8 @@ pub enum BusError {
     TooLarge(usize),
     #[error("NATS has no storage left")]
     Full,
+    #[error("the disk of NATS is full")]
+    DiskFull,
     #[error("JetStream is not ready: {0}")]
     Unavailable(String),
     #[error("NATS refused: {0}")]
@@ -47,10 +49,8 @@ impl From<jetstream::Error> for BusError {
             | Code::STORAGE_RESOURCES_EXCEEDED
             | Code::STREAM_MAX_STREAM_BYTES_EXCEEDED => Self::Full,
             // The server has one code for several causes here, and tells them apart only in words.
-            _ if ["maximum bytes", "no space left", "insufficient storage"]
-                .iter()
-                .any(|words| error.to_string().contains(words)) =>
-            {
+            _ if error.to_string().contains("no space left") => Self::DiskFull,
+            _ if ["maximum bytes", "insufficient storage"].iter().any(|words| error.to_string().contains(words)) => {
                 Self::Full
             }
             Code::CLUSTER_NOT_AVAILABLE
@@ -67,7 +67,7 @@ impl From<jetstream::Error> for BusError {
 impl From<BusError> for Error {
     fn from(error: BusError) -> Self {
         match error {
-            BusError::Full => ErrorCode::StorageFull.because(
+            BusError::Full | BusError::DiskFull => ErrorCode::StorageFull.because(
                 "The mesh's storage is full, so no new work is taken; nothing accepted is lost. \
                  Wait for old results to expire, or free disk space and raise --max-storage.",
             ),

@@ -92,6 +92,7 @@ impl Store {
             max_consumers: 1_000_000,
             discard: if matches!(kind, Kind::Log | Kind::Cache) { DiscardPolicy::Old } else { DiscardPolicy::New },
             retention: if kind == Kind::Queue { RetentionPolicy::WorkQueue } else { RetentionPolicy::Limits },
+            allow_direct: kind == Kind::Shelf,
             num_replicas: self.bus().0.replicas.unwrap_or(if self.bus().is_cluster() { 3 } else { 1 }),
             ..Default::default()
         };

@@ -137,10 +137,21 @@ impl Store {
         self.read(json!({"seq": from.max(1), "next_by_subj": self.subject(filter)})).await
     }
 
+    /// The value and revision of [`Self::next`], without encoding on the way. For the large messages of a shelf.
+    pub async fn next_value(&self, from: u64, key: &str) -> Result<Option<(Bytes, u64)>, BusError> {
+        let query = json!({"seq": from.max(1), "next_by_subj": self.subject(key)}).to_string();
+        let answer = self.bus().request(format!("$JS.API.DIRECT.GET.{}", self.0.stream), None, query.into()).await?;
+        match answer.headers.as_ref().and_then(|headers| headers.get(header::NATS_SEQUENCE)?.as_str().parse().ok()) {
+            Some(revision) => Ok(Some((answer.payload, revision))),
+            // Any replica may have answered, and it may be behind.
+            None => Ok(self.next(from, key).await?.map(|found| (found.value, found.revision))),
+        }
+    }
+
     /// The last match below revision `before`. The server searches only forward, so this takes a few requests.
     pub async fn previous(&self, before: u64, filter: &str) -> Result<Option<Stored>, BusError> {
         // No match lies in `empty_from..before`.
-        let (mut best, mut empty_from, mut stride) = (None::<Stored>, before, 1);
+        let (mut best, mut empty_from, mut stride) = (None::<Stored>, before, 1_u64);
         loop {
             let floor = best.as_ref().map_or(1, |best| best.revision + 1);
             if empty_from <= floor {
@@ -150,7 +161,7 @@ impl Store {
                 if best.is_some() { floor.midpoint(empty_from) } else { empty_from.saturating_sub(stride).max(1) };
             match self.next(from, filter).await?.filter(|found| found.revision < before) {
                 Some(found) => best = Some(found),
-                None => (empty_from, stride) = (from, stride * 4),
+                None => (empty_from, stride) = (from, stride.saturating_mul(4)),
             }
         }
     }
@@ -209,8 +220,12 @@ impl Store {
         unless_missing(self.api::<IgnoredAny>("STREAM.PURGE", &json!({"filter": self.subject(key)})).await).map(drop)
     }
 
+    pub async fn info(&self) -> Result<Option<Info>, BusError> {
+        unless_missing(self.api("STREAM.INFO", &()).await)
+    }
+
     pub async fn state(&self) -> Result<State, BusError> {
-        Ok(unless_missing(self.api::<Info>("STREAM.INFO", &()).await)?.map(|info| info.state).unwrap_or_default())
+        Ok(self.info().await?.map(|info| info.state).unwrap_or_default())
     }
 
     /// How many messages each key has.

@@ -18,6 +18,8 @@ const HEADER_VERSION: &str = "1.";
 pub struct Context {
     pub trace_id: TraceId,
     pub sampled: bool,
+    /// Whether the tree's first sender had a token.
+    pub is_verified: bool,
     /// The agents so far, from the first sender on.
     pub chain: Vec<AgentId>,
     /// The calls that led here.
@@ -36,6 +38,7 @@ impl Context {
         Self {
             trace_id,
             sampled,
+            is_verified: false,
             chain: Vec::new(),
             hops: 0,
             max_hops: DEFAULT_MAX_HOPS,

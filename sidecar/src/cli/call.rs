@@ -5,7 +5,7 @@ use std::{io, num::NonZeroU32, path::Path, process::ExitCode, time::Duration};
 use anyhow::{Context, bail};
 use clap::builder::FalseyValueParser;
 use reach_client::Client;
-use reach_schemas::{AgentId, CallRequest, CapabilityName, ErrorCode, RequestId, Seconds, strict};
+use reach_schemas::{AgentId, CallRequest, CapabilityName, ErrorCode, RequestId, Seconds, TaskStatus, strict};
 use serde_json::value::{RawValue, to_raw_value};
 
 use super::{
@@ -108,17 +108,23 @@ impl Call {
         let mut signals = StopSignals::listen()?;
         let reply = tokio::select! {
             reply = client.route(&request) => output::or_json_error(reply, self.client.json)?,
-            () = signals.next() => return cancel(&client, request).await,
+            () = signals.next() => return cancel(&client, request, self.context.is_none()).await,
         };
         if self.client.json { output::json(&reply) } else { output::reply(&reply.reply) }.map(|()| ExitCode::SUCCESS)
     }
 }
 
-/// A plain call ends with its connection. A recorded one would go on, so it is cancelled by its id.
-async fn cancel(client: &Client, request: CallRequest) -> anyhow::Result<ExitCode> {
+/// A plain call ends with its connection. A recorded one would go on, so it is cancelled, with its tree.
+async fn cancel(client: &Client, request: CallRequest, is_first_call: bool) -> anyhow::Result<ExitCode> {
     if request.request_id.is_some() {
         // A repeat names the task for any caller, with or without a token.
-        let cancelling = async { client.cancel_task(client.submit(request).await?.task_id).await };
+        let cancelling = async {
+            let task = client.cancel_task(client.submit(request).await?.task_id).await?;
+            if is_first_call && task.status == TaskStatus::Cancelled {
+                client.cancel_trace(&task.trace_id).await?;
+            }
+            Ok::<_, reach_client::Error>(task)
+        };
         let task =
             tokio::time::timeout(Duration::from_secs(5), cancelling).await.context("cannot cancel the call")??;
         eprintln!("Task {} is {}.", task.task_id, task.status.as_str());

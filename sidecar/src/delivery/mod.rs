@@ -68,7 +68,7 @@ pub struct Delivery {
     metrics: Arc<Metrics>,
     log: Arc<CallLog>,
     max_body: usize,
-    /// By the call's id, which is also the span in its `traceparent`.
+    /// By the span in each one's `traceparent`.
     serving: Mutex<HashMap<u64, Serving>>,
     /// Everything that a shutdown waits for.
     in_flight: TaskTracker,

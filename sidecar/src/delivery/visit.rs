@@ -30,7 +30,7 @@ pub struct Serving {
 pub struct Visit {
     delivery: Arc<Delivery>,
     seat: Seat,
-    /// The call's id, and when the agent was handed it.
+    /// Its span, and when the agent was handed it.
     begun: Option<(u64, Instant)>,
     failure: Option<ErrorCode>,
     pub agent_status: Option<u16>,
@@ -60,23 +60,27 @@ impl Visit {
     pub fn begin(&mut self, handover: &Handover<'_>, deadline: Instant) -> Result<(Request<Full<Bytes>>, Stop)> {
         let Delivery { trees, ranking, serving, tasks, .. } = &*self.delivery;
         let (envelope, now, server_now) = (handover.envelope, Instant::now(), tasks.bus().now());
-        if trees.is_cancelled(&envelope.context.trace_id) {
+        // A result is how its sender hears of the cancel.
+        if !handover.is_result && trees.is_cancelled(&envelope.context) {
             return Err(trees::cancelled());
         }
         // A result finds its sender where it was when it made the call.
         let mut context =
             if handover.is_result { envelope.context.clone() } else { envelope.context.entering(&self.seat.agent) };
+        let own_deadline = server_now + deadline.saturating_duration_since(now);
         (context.parent, context.deadline) =
-            (Some(envelope.call), Some(server_now + deadline.saturating_duration_since(now)));
-        let request = handover.request(&context, envelope.call);
+            (Some(envelope.call), Some(context.deadline.map_or(own_deadline, |inherited| inherited.min(own_deadline))));
+        // A cancelled attempt can still be here when the next one begins.
+        let span = envelope.call.wrapping_add(u64::from(handover.attempt) - 1);
+        let request = handover.request(&context, span);
 
         let mut entry = envelope.log_entry(Standing::Running, server_now);
         (entry.agent, entry.capability, entry.task) =
             (Some(self.seat.agent.clone()), self.seat.capability.clone(), handover.task);
         let (stop, stopped) = oneshot::channel();
-        serving.lock().insert(envelope.call, Serving { context, entry, stop: Some(stop) });
+        serving.lock().insert(span, Serving { context, entry, stop: (!handover.is_result).then_some(stop) });
         ranking.note_serving(&self.seat);
-        self.begun = Some((envelope.call, now));
+        self.begun = Some((span, now));
         Ok((request, Stop(stopped)))
     }
 
@@ -88,8 +92,8 @@ impl Visit {
 impl Drop for Visit {
     fn drop(&mut self) {
         let Delivery { ranking, serving, metrics, .. } = &*self.delivery;
-        if let Some((call, since)) = self.begun {
-            serving.lock().remove(&call);
+        if let Some((span, since)) = self.begun {
+            serving.lock().remove(&span);
             ranking.note_served(&self.seat, Verdict::of(self.failure, self.agent_status), since.elapsed());
         }
         metrics.deliveries_in_flight.dec();
@@ -109,7 +113,7 @@ impl Delivery {
             tokio::select! {
                 _ = cancellations.recv() => {
                     let mut serving = self.serving.lock();
-                    let cancelled = serving.values_mut().filter(|call| self.trees.is_cancelled(&call.context.trace_id));
+                    let cancelled = serving.values_mut().filter(|call| self.trees.is_cancelled(&call.context));
                     cancelled.filter_map(|call| call.stop.take()).for_each(|stop| _ = stop.send(()));
                 }
                 trace = flush_requests.next() => {

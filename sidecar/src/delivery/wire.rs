@@ -37,7 +37,7 @@ const BOUNCES_UNTIL_GONE: u8 = 3;
 const VERDICT_TIME: Duration = Duration::from_millis(100);
 
 /// Small enough that other calls on the connection never wait long behind a chunk.
-const LARGEST_CHUNK: usize = 256 * 1024;
+const LARGEST_CHUNK: usize = 128 * 1024;
 
 /// Chunks under way at once.
 const WINDOW: u32 = 16;

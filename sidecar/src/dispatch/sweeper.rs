@@ -36,9 +36,14 @@ impl Dispatcher {
                 continue;
             }
             self.check_on_sidecars(&agents).await;
-            for agent in agents.iter().filter(|agent| self.live_instances(agent).is_empty()) {
+            for agent in &agents {
                 let started = Instant::now();
-                if let Err(error) = self.sweep(agent).await {
+                let swept = if self.live_instances(agent).is_empty() {
+                    self.sweep(agent).await
+                } else {
+                    self.expire_in_line(agent).await
+                };
+                if let Err(error) = swept {
                     tracing::debug!(%agent, %error, "cannot sweep; will try again");
                 }
                 if let Some(waiting) = self.backlog.lock().agents.get_mut(agent) {
@@ -85,10 +90,31 @@ impl Dispatcher {
         Ok(())
     }
 
+    /// A busy agent's worker would find an overdue task only at its turn, too late for a callback.
+    async fn expire_in_line(&self, agent: &AgentId) -> Result<()> {
+        let (tasks, shard, now) = (&self.router.tasks, shard_of(agent), self.router.bus.now());
+        if self.backlog.lock().oldest[shard].is_none_or(|oldest| now.since(oldest) < SURVEY_INTERVAL) {
+            return Ok(());
+        }
+        let mut from = 0;
+        for _ in 0..ALWAYS_READ {
+            let Some(lying) = tasks.pointer_from(shard, Some(agent), from).await? else { break };
+            if lying.pointer.record.task.is_overdue(now) {
+                tasks.current(lying.pointer.record.task.id()).await?;
+            }
+            from = lying.revision + 1;
+        }
+        Ok(())
+    }
+
     async fn tend(self: &Arc<Self>, lying: &Lying) -> Result<()> {
         let tasks = &self.router.tasks;
         match tasks.duty(&lying.pointer, lying.revision, false).await? {
-            Duty::Discard(_) => tasks.discard(lying).await?,
+            Duty::Discard(listed) => {
+                tasks.flush().await;
+                listed.stored().await?;
+                tasks.discard(lying).await?;
+            }
             Duty::Watch(record) => {
                 let (dispatcher, id) = (self.clone(), record.task.id());
                 if self.watched.lock().insert(id) {
@@ -100,6 +126,7 @@ impl Dispatcher {
             }
             Duty::Offer(record) => {
                 if let Some(Update::Changed(_)) = self.find_a_future(record).await? {
+                    tasks.flush().await;
                     tasks.discard(lying).await?;
                 }
             }

@@ -57,6 +57,7 @@ impl Dispatcher {
         while puller.is_waiting() || self.is_needed(resident) {
             let mut wanted = 1;
             if !puller.is_waiting() {
+                self.router.tasks.may_start_runs().await?;
                 // Slots are not held during a pull, which would keep them from sync calls while the queue is empty.
                 drop(arriving.acquire_many(MOST_IN_HAND as u32).await);
                 let slots = resident.setup().slots.clone();
@@ -134,7 +135,7 @@ impl Dispatcher {
         {
             return Ok(Then::ComeBack(early));
         }
-        if self.router.trees.is_cancelled(&task.envelope.context.trace_id) {
+        if task.result_for.is_none() && self.router.trees.is_cancelled(&task.envelope.context) {
             return Ok(Box::pin(tasks.change(record, |task, now| task.settled(Outcome::Cancelled, now)))
                 .await
                 .map(|_| Then::Again)?);

@@ -18,6 +18,9 @@ const LEAST_MEMORY: f32 = 3.0;
 /// A failure goes back to the caller, which costs far more than the moment it took.
 const FAILURE_COST_MS: f32 = 30_000.0;
 
+/// A timeout shorter than this says of a new agent only that it takes at least that long.
+const FAIR_FIRST_WAIT_MS: f32 = 10_000.0;
+
 /// Differences below this are noise.
 const BASE_COST_MS: f32 = 1.0;
 
@@ -39,6 +42,8 @@ pub enum Verdict {
     Failed,
     /// Its caller stopped waiting, perhaps too early.
     TimedOut,
+    /// "No such thing" or "not for you": the caller's doing, unless the agent has never said anything else.
+    TurnedAway,
     /// The caller's own doing.
     Nothing,
 }
@@ -47,6 +52,7 @@ impl Verdict {
     pub fn of(failure: Option<ErrorCode>, agent_status: Option<u16>) -> Self {
         match (failure, agent_status) {
             (None, _) => Self::Succeeded,
+            (Some(ErrorCode::AgentError), Some(401 | 403..=405)) => Self::TurnedAway,
             (Some(ErrorCode::AgentError), Some(400..=407 | 409..=428 | 430..=499)) => Self::Nothing,
             (Some(ErrorCode::AgentError | ErrorCode::ConnectionLost), _) => Self::Failed,
             (Some(ErrorCode::DeadlineExceeded), _) => Self::TimedOut,
@@ -63,14 +69,16 @@ impl Figures {
     pub fn record(&mut self, verdict: Verdict, took: Duration, now: ServerTime) {
         let (took_ms, idle) = (took.as_secs_f32() * 1000.0, now.since(self.updated));
         self.calls += 1;
-        // Rising even within a millisecond, since it also says which of two copies is the newer.
+        // It also says which of two copies is the newer, so it never goes back.
         self.updated = now.max(self.updated);
-        let had_fair_time = self.latency_ms.is_none_or(|usual| took_ms > 2.0 * usual);
+        let had_fair_time = took_ms > self.latency_ms.map_or(FAIR_FIRST_WAIT_MS, |usual| 2.0 * usual);
         let (failed, latency) = match verdict {
             Verdict::Succeeded => (0.0, Some(took_ms)),
             Verdict::Failed => (1.0, None),
             Verdict::TimedOut if had_fair_time => (1.0, Some(took_ms)),
-            Verdict::TimedOut | Verdict::Nothing => return,
+            Verdict::TimedOut => return self.latency_ms = self.latency_ms.or(Some(took_ms)),
+            Verdict::TurnedAway if self.latency_ms.is_none() => (1.0, None),
+            Verdict::TurnedAway | Verdict::Nothing => return,
         };
         let faded = self.weight * 0.5_f32.powf(idle.as_secs_f32() / HALF_LIFE.as_secs_f32());
         self.weight = (faded.max(self.weight.min(LEAST_MEMORY)) + 1.0).min(FAILURE_MEMORY);
@@ -88,7 +96,7 @@ impl Figures {
     /// The expected time to a good answer. The failure rate is squared, so that a rare failure costs little.
     pub fn expected_ms(&self) -> Option<f32> {
         let one_try = BASE_COST_MS + self.latency_ms.unwrap_or(0.0) + FAILURE_COST_MS * self.failure_rate.powi(2);
-        self.is_known().then(|| one_try / (1.0 - self.failure_rate).max(0.01).powi(2))
+        (self.is_known() || self.latency_ms.is_some()).then(|| one_try / (1.0 - self.failure_rate).max(0.01).powi(2))
     }
 }
 
@@ -133,6 +141,9 @@ mod tests {
         let bad_request = (Verdict::of(Some(ErrorCode::AgentError), Some(422)), 1);
         let figures = after([(Verdict::Succeeded, 100), bad_request, (Verdict::TimedOut, 5)]);
         assert_eq!(figures.expected_ms(), after([(Verdict::Succeeded, 100)]).expected_ms());
+        assert_eq!(after([(Verdict::TimedOut, 30)]).failure_rate, 0.0);
+        assert_eq!(after([(Verdict::Succeeded, 1), (Verdict::TurnedAway, 1)]).failure_rate, 0.0);
+        assert_eq!(after([(Verdict::TurnedAway, 1)]).failure_rate, 1.0);
         assert_eq!(Verdict::of(Some(ErrorCode::AgentError), Some(429)), Verdict::Failed);
     }
 }

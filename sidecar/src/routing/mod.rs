@@ -91,11 +91,13 @@ impl Router {
             if let Some(terms) = terms {
                 journey.may_have_run |= error.delivered != Delivered::No;
                 match Box::pin(self.tasks.load(terms.id)).await {
-                    Ok(Some(_)) => return Box::pin(self.follow(call, terms, !journey.may_have_run, journey)).await,
+                    Ok(Some(record)) if !record.task.was_only_refused() => {
+                        return Box::pin(self.follow(call, terms, !journey.may_have_run, journey)).await;
+                    }
                     // Sending it again is safe now, since its record would stop a second run.
                     _ if journey.may_have_run => patience = patience.max(journey.timeout),
                     Err(outage) => (error, patience) = (outage.into(), BROKER_GRACE),
-                    Ok(None) => {}
+                    Ok(_) => {}
                 }
             }
             let (link, now) = (self.bus.link(), Instant::now());
@@ -119,10 +121,12 @@ impl Router {
         terms: Option<&Terms>,
         journey: &mut Journey,
     ) -> Result<(AgentId, Response), Impasse> {
-        if call.envelope.context.is_nested() && !journey.is_counted {
+        if self.concerns_its_tree(call) && !journey.is_counted {
             if journey.timeout.is_zero() {
                 let message = "The call that this one serves has run out of time. Stop working on it.";
-                return Err(Impasse { error: ErrorCode::DeadlineExceeded.because(message), patience: Duration::ZERO });
+                let mut error = ErrorCode::DeadlineExceeded.because(message);
+                error.retryable = false;
+                return Err(Impasse { error, patience: Duration::ZERO });
             }
             let outage_only = |error: Error| Impasse {
                 patience: if error.code == ErrorCode::BrokerUnavailable { BROKER_GRACE } else { Duration::ZERO },
@@ -171,13 +175,13 @@ impl Router {
         }
     }
 
+    fn concerns_its_tree(&self, call: &Call) -> bool {
+        call.envelope.context.is_nested() || self.trees.is_cancelled(&call.envelope.context)
+    }
+
     async fn count_in_tree(&self, call: &Call) -> Result<()> {
         let context = &call.envelope.context;
-        if self.trees.is_cancelled(&context.trace_id) {
-            Err(trees::cancelled())
-        } else {
-            self.trees.spend(context).await
-        }
+        if self.trees.is_cancelled(context) { Err(trees::cancelled()) } else { self.trees.spend(context).await }
     }
 
     /// Before saying that nobody is there, makes sure that the registry is not a moment behind.

@@ -41,9 +41,14 @@ impl Router {
                         .map_err(|error| unsure_if_outage(error, terms))?
                 }
                 // What was accepted before stays accepted.
-                Err(refusal) => {
-                    Submitted::Repeat(Box::pin(self.tasks.current(terms.id)).await.ok().flatten().ok_or(refusal)?)
-                }
+                Err(refusal) => Submitted::Repeat(
+                    Box::pin(self.tasks.current(terms.id))
+                        .await
+                        .ok()
+                        .flatten()
+                        .filter(|record| !record.task.was_only_refused())
+                        .ok_or(refusal)?,
+                ),
             };
             match found {
                 Submitted::New(record) => Ok((record.task, false)),
@@ -67,7 +72,7 @@ impl Router {
 
     /// Checks now what would refuse the task later, so that its caller hears of it.
     async fn admit(&self, call: &Call) -> Result<Candidate> {
-        if call.envelope.context.is_nested() {
+        if self.concerns_its_tree(call) {
             Box::pin(self.count_in_tree(call)).await?;
         }
         let ask = Ask::from(call);

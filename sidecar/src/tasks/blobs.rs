@@ -1,16 +1,14 @@
 //! Bodies too large for a record, as chunks under one key. Each chunk starts with its offset.
 
-use std::time::Duration;
-
 use bytes::{Buf, BufMut, Bytes};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use reach_schemas::{Delivered, ErrorCode, Result, TaskId};
-use tokio::time::timeout;
+use tokio::sync::Semaphore;
 
 use super::{Blob, Content, Tasks, room::Purpose};
 use crate::{
     bus::{BusError, Feed, Store},
-    call::Body,
+    call::{Body, Room},
 };
 
 /// A payload is written again at each renewal, so less of it is kept in the record than of a result.
@@ -20,6 +18,9 @@ const LARGEST_INLINE_RESULT: usize = 256 * 1024;
 /// Large, since a server that syncs every write takes as long for a small one.
 const LARGEST_CHUNK: usize = 512 * 1024;
 const CHUNKS_UNDER_WAY: usize = 4;
+
+/// The server drops a client that has more than 64 MiB waiting for it, so chunks are fetched a few at a time.
+static CHUNK_READS: Semaphore = Semaphore::const_new(8);
 
 /// Room in a message for what is not the body.
 const RECORD_SIZE: usize = 16 * 1024;
@@ -45,6 +46,11 @@ impl Tasks {
         }
         self.records.check_room(0, Purpose::NewWork).await?;
         self.blobs.check_room(payload, Purpose::NewWork).await
+    }
+
+    /// Whether there is room left for results.
+    pub async fn may_start_runs(&self) -> Result<(), BusError> {
+        self.records.check_room(0, Purpose::Run).await
     }
 
     pub(super) async fn store_payload(&self, task: TaskId, payload: &Bytes) -> Result<Content, BusError> {
@@ -118,7 +124,13 @@ impl Tasks {
     }
 
     pub async fn read(&self, task: TaskId, content: &Content) -> Result<Bytes> {
-        self.open(task, content).collect(usize::MAX, damaged).await
+        match content {
+            Content::Inline(bytes) => Ok(bytes.clone()),
+            Content::Blob(blob) => {
+                let room = Box::pin(Room::for_payload(blob.length as usize)).await?;
+                Ok(room.holding(self.open(task, content).collect(usize::MAX, damaged).await?))
+            }
+        }
     }
 }
 
@@ -145,27 +157,31 @@ impl Reader {
                 None => self.feed.insert(self.store.feed(&self.key, self.from).await?),
             };
             let entry = feed.next().await.inspect_err(|_| self.feed = None)?;
-            self.from = entry.revision + 1;
-            let mut chunk = entry.value;
-            // A chunk from further on is left over from a write that failed halfway. Its repeat follows.
-            let had = chunk.try_get_u64().ok().and_then(|start| self.offset.checked_sub(start));
-            if let Some(had) = had.filter(|had| *had < chunk.len() as u64) {
-                chunk.advance(had as usize);
-                self.offset += chunk.len() as u64;
-                return Ok(chunk);
+            if let Some(unread) = self.unread_part(entry.value, entry.revision) {
+                return Ok(unread);
             }
         }
     }
 
     /// The next bytes of a blob that is complete, or `None` at its end.
     pub async fn next_within(&mut self, length: u64) -> Result<Option<Bytes>> {
-        if self.offset >= length {
-            return Ok(None);
+        self.feed = None;
+        while self.offset < length {
+            let _turn = CHUNK_READS.acquire().await;
+            let (chunk, revision) = self.store.next_value(self.from, &self.key).await?.ok_or_else(damaged)?;
+            if let Some(unread) = self.unread_part(chunk, revision) {
+                return Ok(Some(unread));
+            }
         }
-        match timeout(Duration::from_secs(5), self.next()).await {
-            Ok(chunk) => chunk.map(Some),
-            Err(_) if self.store.next(self.from, &self.key).await?.is_some() => Err(BusError::NoAnswer.into()),
-            Err(_) => Err(damaged()),
-        }
+        Ok(None)
+    }
+
+    fn unread_part(&mut self, mut chunk: Bytes, revision: u64) -> Option<Bytes> {
+        self.from = revision + 1;
+        // A chunk from further on is left over from a write that failed halfway. Its repeat follows.
+        let had = self.offset.checked_sub(chunk.try_get_u64().ok()?).filter(|had| *had < chunk.len() as u64)?;
+        chunk.advance(had as usize);
+        self.offset += chunk.len() as u64;
+        Some(chunk)
     }
 }

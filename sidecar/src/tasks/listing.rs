@@ -87,7 +87,7 @@ impl Tasks {
             };
             examined += entries.len().max(1);
             let load = async |(id, generation)| {
-                Ok(self.load(id).await?.map(|record| record.task).filter(|task| task.generation == generation))
+                Ok(self.current(id).await?.map(|record| record.task).filter(|task| task.generation == generation))
             };
             let found: Result<Vec<_>> = stream::iter(entries).map(load).buffered(4).try_collect().await;
             let fits = |task: &Task| {

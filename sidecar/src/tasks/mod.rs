@@ -93,8 +93,9 @@ impl Tasks {
     }
 
     /// How full the fuller of its stores is, from 0 to 1.
-    pub fn fill(&self) -> f64 {
-        self.records.fill().max(self.blobs.fill())
+    pub async fn fill(&self) -> f64 {
+        let (records, blobs) = tokio::join!(self.records.fill(), self.blobs.fill());
+        records.max(blobs)
     }
 
     /// Stores what is still waiting to enter the index.
@@ -112,8 +113,12 @@ impl Tasks {
     /// Stores a new task and its pointer. Only when this returns is the task promised.
     pub async fn submit(&self, mut task: Task, payload: &Bytes) -> Result<Submitted, BusError> {
         let id = task.id();
-        task.payload = Some(self.store_payload(id, payload).await?);
-        match self.write(task, 0).await? {
+        let content = task.payload.insert(self.store_payload(id, payload).await?).clone();
+        let written = self.write(task, 0).await?;
+        if let (None, Content::Blob(needless)) = (&written, content) {
+            Box::pin(self.blobs.store.purge_key(&blobs::blob_key(id, needless.name))).await?;
+        }
+        match written {
             Some(record) => self.enqueue(&record).await.map(|_| Submitted::New(record)),
             None => Box::pin(self.current(id)).await?.map(Submitted::Repeat).ok_or(BusError::Missing),
         }
@@ -159,7 +164,7 @@ impl Tasks {
             return if has_started { Ok(()) } else { self.enqueue(&existing).await.map(drop) };
         }
         let view = match self.view(task).await {
-            Err(outage) if outage.code == ErrorCode::BrokerUnavailable => return Err(BusError::NoAnswer),
+            Err(passing) if passing.retryable => return Err(BusError::NoAnswer),
             view => view.unwrap_or_else(|_| task.summary()),
         };
         let size = view.reply.as_ref().map_or(0, |reply| reply.get().len());
@@ -167,7 +172,7 @@ impl Tasks {
         let trust = if self.tokens.is_protected(&task.agent) { Trust::Agent } else { Trust::Unverified };
         let envelope = Envelope {
             call: Envelope::new_call_id(),
-            context: Context { parent: Some(task.envelope.call), ..task.envelope.context.clone() },
+            context: Context { parent: Some(task.envelope.call), deadline: None, ..task.envelope.context.clone() },
             sender: Sender { id: Some(task.agent.clone()), trust },
             content_type: Some("application/json".into()),
             ..Envelope::clone(&task.envelope)

@@ -18,6 +18,8 @@ const DISK_RESERVE: u64 = 256 << 20;
 #[derive(Clone, Copy)]
 pub enum Purpose {
     NewWork,
+    /// Starting an accepted task. It had better wait than run and lose its result.
+    Run,
     Result,
 }
 
@@ -47,10 +49,10 @@ impl Bounded {
         self.gauge.lock().growth += bytes as u64 + OVERHEAD;
     }
 
-    /// From 0 to 1, at the last reading.
-    pub fn fill(&self) -> f64 {
-        let gauge = self.gauge.lock();
-        gauge.used as f64 / gauge.capacity.max(1) as f64
+    /// From 0 to 1.
+    pub async fn fill(&self) -> f64 {
+        let info = self.store.info().await.ok().flatten();
+        info.and_then(|info| Some(info.state.bytes as f64 / info.capacity()? as f64)).unwrap_or(0.0)
     }
 
     pub async fn check_room(&self, bytes: usize, purpose: Purpose) -> Result<(), BusError> {
@@ -60,11 +62,14 @@ impl Bounded {
         let Gauge { used, capacity, growth, disk_free, disk_reserve, .. } = *self.gauge.lock();
         let (percent, disk_reserve) = match purpose {
             Purpose::NewWork => (80, disk_reserve),
+            Purpose::Run => (90, disk_reserve / 2),
             // The rest is for the small records that say a result was lost.
-            Purpose::Result => (95, disk_reserve / 4),
+            Purpose::Result => (97, 0),
         };
         let coming = growth + bytes as u64;
-        let fits = used + coming <= capacity / 100 * percent && coming + disk_reserve <= disk_free;
+        // A result is not given up for a disk that is full only for now: its write is tried until it goes through.
+        let fits_on_disk = matches!(purpose, Purpose::Result) || coming + disk_reserve <= disk_free;
+        let fits = fits_on_disk && used + coming <= capacity / 100 * percent;
         if fits { Ok(()) } else { Err(BusError::Full) }
     }
 

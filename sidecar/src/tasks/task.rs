@@ -278,6 +278,7 @@ impl Task {
             return None;
         }
         (self.generation, self.pointer) = (self.generation + 1, None);
+        Arc::make_mut(&mut self.envelope).context.deadline = None;
         (self.attempts_left, self.gives_up) = (self.terms.max_attempts, now + LONGEST_LIFE);
         Some(self.queued(now))
     }

@@ -194,12 +194,18 @@ impl CallLog {
     pub async fn trace(&self, trace: &TraceId) -> Result<Vec<Entry>, BusError> {
         self.ask_all_to_flush(Some(trace)).await;
         let (shard, id) = (shard_of(trace), trace.as_str().as_bytes());
-        let (mut entries, failures) =
-            tokio::try_join!(self.everything.containing(shard, id), self.failures.containing(shard, id))?;
+        let wanted = |entry: &Entry| entry.trace_id == *trace;
+        let (mut entries, failures) = tokio::try_join!(
+            self.everything.containing(shard, id, wanted),
+            self.failures.containing(shard, id, wanted)
+        )?;
         entries.extend(failures);
-        entries.retain(|entry| entry.trace_id == *trace);
         entries.sort_by_key(|entry| (entry.call, std::cmp::Reverse((entry.standing.rank(), entry.took_micros))));
-        entries.dedup_by_key(|entry| entry.call);
+        entries.dedup_by(|other, kept| {
+            let is_same_call = other.call == kept.call;
+            kept.started = if is_same_call { kept.started.min(other.started) } else { kept.started };
+            is_same_call
+        });
         entries.sort_by_key(|entry| (entry.started, entry.parent.is_some()));
         Ok(entries)
     }

@@ -98,12 +98,25 @@ impl<T: Serialize + DeserializeOwned + 'static> Journal<T> {
     pub async fn flush(&self) {
         let Pending { batches, outcome, .. } = std::mem::take(&mut *self.pending.lock());
         let writes = batches.into_iter().map(async |(key, batches)| {
-            for batch in batches {
-                self.store.put(&key, batch.into()).await?;
+            for (done, batch) in batches.iter().enumerate() {
+                self.store
+                    .put(&key, batch.clone().into())
+                    .await
+                    .inspect_err(|_| self.put_back(&key, &batches[done..]))?;
             }
             Ok(())
         });
         outcome.send_replace(Some(join_all(writes).await.into_iter().collect()));
+    }
+
+    /// For the next flush. One that was stored after all appears twice, which readers allow for.
+    fn put_back(&self, key: &str, unwritten: &[Vec<u8>]) {
+        let mut pending = self.pending.lock();
+        if pending.size < MOST_UNWRITTEN {
+            pending.size += unwritten.iter().map(Vec::len).sum::<usize>();
+            pending.batches.entry(key.into()).or_default().splice(..0, unwritten.iter().cloned());
+            self.has_entries.notify_one();
+        }
     }
 
     /// What comes before an entry of a batch, among the keys that match. Revision `u64::MAX` stands for the end.
@@ -124,14 +137,14 @@ impl<T: Serialize + DeserializeOwned + 'static> Journal<T> {
         }))
     }
 
-    /// The entries of every batch under `key` in which `needle` appears.
-    pub async fn containing(&self, key: &str, needle: &[u8]) -> Result<Vec<T>, BusError> {
+    /// The `wanted` entries under `key`. Only batches in which `needle` appears are decoded.
+    pub async fn containing(&self, key: &str, needle: &[u8], wanted: impl Fn(&T) -> bool) -> Result<Vec<T>, BusError> {
         let Some(last) = self.store.get(key).await? else { return Ok(Vec::new()) };
         let (mut feed, mut entries) = (self.store.feed(key, 0).await?, Vec::new());
         loop {
             let batch = timeout(Duration::from_secs(10), feed.next()).await.map_err(|_| BusError::NoAnswer)??;
             if memchr::memmem::find(&batch.value, needle).is_some() {
-                entries.extend(entries_of(&batch.value));
+                entries.extend(entries_of(&batch.value).into_iter().filter(&wanted));
             }
             if batch.revision >= last.revision {
                 return Ok(entries);
