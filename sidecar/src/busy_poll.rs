@@ -27,11 +27,11 @@ impl BusyPoll {
         Arc::new(Self { window, state: Mutex::new(State { last_end: Instant::now(), awake_until: None }) })
     }
 
-    pub fn note_call(self: &Arc<Self>, started: Instant, ended: Instant) {
+    pub fn note_call(self: &Arc<Self>, started: Instant, ended: Instant, is_recorded: bool) {
         let mut state = self.state.lock();
         let previous_end = std::mem::replace(&mut state.last_end, ended);
-        // Calls that overlap keep the thread busy by themselves.
-        let is_next_in_a_run = previous_end <= started && ended - previous_end < QUICK;
+        // Plain calls that overlap keep the thread busy by themselves. Recorded ones all wait for the same writes.
+        let is_next_in_a_run = (previous_end <= started || is_recorded) && ended - previous_end < QUICK;
         if is_next_in_a_run && !self.window.is_zero() && state.awake_until.replace(ended + self.window).is_none() {
             tokio::spawn(self.clone().stay_awake());
         }

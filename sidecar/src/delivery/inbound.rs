@@ -66,7 +66,7 @@ impl Delivery {
         if let Err(Break::Failed(error)) = serving.await {
             let _ = channel.send_failure(&error);
         }
-        busy_poll.note_call(started, Instant::now());
+        busy_poll.note_call(started, Instant::now(), head.terms.is_some());
     }
 }
 

@@ -115,7 +115,11 @@ impl Dispatcher {
         match then {
             Ok(Then::Discard) => ticket.acknowledge().await,
             Ok(Then::ComeBack(delay)) => ticket.hand_back(delay).await,
-            _ => ticket.hand_back(Duration::from_millis(500)).await,
+            failed => {
+                let error = failed.err().map(tracing::field::display);
+                tracing::debug!(task = %pointer.record.task.id(), error, "cannot handle a task; will try again");
+                ticket.hand_back(Duration::from_millis(500)).await;
+            }
         }
     }
 

@@ -160,6 +160,6 @@ impl Drop for Journey {
         metrics.count_call(agent, capability, self.entry.standing.failure(), now - self.started);
         self.entry.took_micros = (now - self.started).as_micros() as u64;
         log.record(&self.entry);
-        busy_poll.note_call(self.started, now);
+        busy_poll.note_call(self.started, now, self.entry.task.is_some());
     }
 }
