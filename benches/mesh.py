@@ -73,5 +73,5 @@ class Mesh:
         """From the first submission to the last stored result."""
         before, started = self.settled(), time.perf_counter()
         submitted = self.lab.load(target, 64).requests
-        until("the tasks are done", lambda: self.settled() >= before + submitted, patience=300, pause=0.05)
+        until("the tasks are done", lambda: self.settled() >= before + submitted, patience=90, pause=0.05)
         return submitted / (time.perf_counter() - started)

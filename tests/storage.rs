@@ -138,3 +138,22 @@ async fn a_backlog_of_large_tasks_drains_and_repeats_take_no_room() {
     join_all(tasks.iter().map(|task| sidecar.settled(task))).await;
     assert_eq!((agent.runs(), sidecar.metric("reach_broker_reconnects_total", &[]).await), (24, 0.0));
 }
+
+#[tokio::test]
+async fn on_a_cluster_everything_has_three_copies_unless_told_otherwise() {
+    let (nodes, workspace) = (Nats::cluster(3).await, Workspace::new());
+    for (mesh, flags, copies) in [("usual", &[][..], 3), ("single", &["--replicas", "1"], 1)] {
+        let sidecar = workspace.up(&[&["--nats", &nodes[0].url(), "--mesh", mesh], flags].concat()).await;
+        let _agent = sidecar.echo("worker").await;
+        sidecar.settled(&sidecar.submit(json!({"target": "worker"})).await).await;
+
+        for store in ["leases", "tasks", "queue"] {
+            let holds_it = async |node: &Nats| {
+                let state = node.monitor.as_ref().unwrap().get("/jsz?accounts=true&streams=true").await;
+                state.text().contains(&format!("reach-{mesh}-{store}"))
+            };
+            let count = async || join_all(nodes.iter().map(holds_it)).await.into_iter().filter(|holds| *holds).count();
+            until(&format!("{store} has {copies} copies"), async || count().await == copies).await;
+        }
+    }
+}

@@ -18,7 +18,7 @@ pub struct Nats {
     pub port: u16,
     folder: TempDir,
     /// Of a node in a cluster.
-    monitor: Option<Caller>,
+    pub monitor: Option<Caller>,
 }
 
 impl Nats {

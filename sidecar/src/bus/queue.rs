@@ -4,7 +4,7 @@ use std::{pin::Pin, time::Duration};
 
 use async_nats::{
     StatusCode, Subject, Subscriber,
-    jetstream::consumer::{AckPolicy, Config},
+    jetstream::consumer::{AckPolicy, Config, Info},
 };
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -27,6 +27,7 @@ const IDLE_CONSUMER_LIFETIME: Duration = Duration::from_secs(20);
 /// One process's share of the messages of one key.
 pub struct Puller {
     bus: Bus,
+    consumer: String,
     request_subject: Subject,
     inbox: Subject,
     messages: Subscriber,
@@ -56,6 +57,8 @@ impl Store {
             // A delayed message counts as pending, and must not keep others from being delivered.
             max_ack_pending: -1,
             max_waiting: 4096,
+            // Its state on disk would be written for each acknowledgement, and losing it only redelivers what is left.
+            memory_storage: true,
             inactive_threshold: IDLE_CONSUMER_LIFETIME,
             ..Default::default()
         };
@@ -71,6 +74,7 @@ impl Store {
         Ok(Puller {
             bus: bus.clone(),
             request_subject: format!("$JS.API.CONSUMER.MSG.NEXT.{consumer}").into(),
+            consumer,
             messages: bus.subscribe(inbox.clone()).await?,
             inbox: inbox.into(),
             owed: (0, Instant::now()),
@@ -79,6 +83,18 @@ impl Store {
 }
 
 impl Puller {
+    /// Deletes the consumer unless somebody holds a message of it, and says whether it did.
+    ///
+    /// For when pulls come back empty although the queue is not: a 2.9 server can pass over a message, or keep one
+    /// that was acknowledged. A new consumer starts from what is really there.
+    pub async fn delete_if_unused(&self) -> Result<bool, BusError> {
+        let info: Info = self.bus.api(format!("CONSUMER.INFO.{}", self.consumer), &()).await?;
+        if info.num_ack_pending == 0 {
+            self.bus.api::<IgnoredAny>(format!("CONSUMER.DELETE.{}", self.consumer), &()).await?;
+        }
+        Ok(info.num_ack_pending == 0)
+    }
+
     /// Whether a request is open, so that [`Self::next`] will not make another.
     pub fn is_waiting(&self) -> bool {
         self.owed.0 > 0

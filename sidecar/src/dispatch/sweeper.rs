@@ -115,11 +115,11 @@ impl Dispatcher {
                 listed.stored().await?;
                 tasks.discard(lying).await?;
             }
-            Duty::Watch(record) => {
+            Duty::Watch(record) | Duty::Check(record) => {
                 let (dispatcher, id) = (self.clone(), record.task.id());
                 if self.watched.lock().insert(id) {
                     tokio::spawn(async move {
-                        dispatcher.router.tasks.outlast(record).await;
+                        dispatcher.router.tasks.outlast(record, false).await;
                         dispatcher.watched.lock().remove(&id);
                     });
                 }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use reach_schemas::{Error, ErrorCode, Result};
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
-    time::sleep,
+    time::{Instant, sleep},
 };
 
 use super::Dispatcher;
@@ -23,6 +23,9 @@ use crate::{
 
 /// The most pointers that one instance handles at once, whatever its `max_concurrency`.
 const MOST_IN_HAND: usize = 1024;
+
+/// An empty queue has ended its worker by then.
+const SUSPICIOUS_QUIET: Duration = Duration::from_secs(5);
 
 /// What to do with a pointer once it has been handled.
 enum Then {
@@ -54,6 +57,7 @@ impl Dispatcher {
     async fn pull(self: &Arc<Self>, resident: &Arc<Resident>, mut puller: Puller) -> Result<(), BusError> {
         // One for each pointer that has arrived and is still on its way to a slot.
         let arriving = Arc::new(Semaphore::new(MOST_IN_HAND));
+        let mut last_ticket = Instant::now();
         while puller.is_waiting() || self.is_needed(resident) {
             let mut wanted = 1;
             if !puller.is_waiting() {
@@ -67,6 +71,9 @@ impl Dispatcher {
             if let Some(ticket) = puller.next(wanted).await? {
                 let arrival = arriving.clone().try_acquire_owned().ok();
                 tokio::spawn(self.clone().handle(resident.clone(), ticket, arrival));
+                last_ticket = Instant::now();
+            } else if last_ticket.elapsed() > SUSPICIOUS_QUIET && puller.delete_if_unused().await? {
+                break;
             }
         }
         Ok(())
@@ -97,8 +104,16 @@ impl Dispatcher {
                         }
                         Duty::Watch(record) => {
                             arrival = None;
-                            Box::pin(self.router.tasks.outlast(record)).await;
+                            Box::pin(self.router.tasks.outlast(record, false)).await;
                             Then::Again
+                        }
+                        Duty::Check(record) => {
+                            arrival = None;
+                            if Box::pin(self.router.tasks.outlast(record, true)).await {
+                                Then::Discard
+                            } else {
+                                Then::Again
+                            }
                         }
                         Duty::Offer(record) => {
                             busy = Some(self.router.delivery.busy());

@@ -15,26 +15,18 @@ use std::{sync::Arc, time::Duration};
 use figures::Ratings;
 pub use figures::{Figures, Verdict};
 use foldhash::HashMap;
-use futures_util::future::join_all;
 use indexmap::IndexSet;
 use parking_lot::Mutex;
 use pick::Contender;
 pub use pick::Pick;
 use reach_schemas::{AgentId, CapabilityName};
-use shared::{FIGURES, Measured, Reputation, Shared, StoredFigures, StoredRatings, ratings_key};
-use tokio::{sync::Notify, time::sleep};
+use shared::Shared;
+use tokio::sync::Notify;
 
 use crate::{
     bus::{Bus, BusError, Kind, Mirror, ServerTime, Store, StoreSpec},
-    registry::{Instance, InstanceId, Registry, lease_key},
-    stored,
+    registry::{Instance, InstanceId, Registry},
 };
-
-const SHARE_INTERVAL: Duration = Duration::from_millis(500);
-const MOST_SHARED_AT_ONCE: usize = 100;
-
-/// The figures of an instance that is gone are dropped after this long.
-const KEPT_FOR: Duration = Duration::from_secs(7 * 86_400);
 
 pub struct Ranking {
     bus: Bus,
@@ -76,21 +68,6 @@ struct Standing {
     booked_until: u64,
 }
 
-impl Reputation {
-    fn measured(&self, instance: InstanceId, capability: Option<&CapabilityName>) -> Option<&Measured> {
-        let (_, all) = self.instances.iter().find(|(id, _)| *id == instance)?;
-        all.iter().find(|measured| measured.capability.as_ref() == capability)
-    }
-
-    fn ratings_of(&self, capability: Option<&CapabilityName>) -> Ratings {
-        self.ratings
-            .iter()
-            .find(|(name, _)| name.as_ref() == capability)
-            .map(|(_, ratings)| *ratings)
-            .unwrap_or_default()
-    }
-}
-
 impl Standing {
     /// The time between two calls when all its slots are busy. A second for each call until that is known.
     fn pace_micros(&self, slots: u32) -> u64 {
@@ -109,15 +86,7 @@ impl Ranking {
         let shared = Mirror::start(Store::new(bus, StoreSpec::new("ranking", Kind::Bucket))).await?;
         let ranking =
             Arc::new(Self { bus: bus.clone(), registry, shared, local: Mutex::default(), has_news: Notify::new() });
-        let sharer = ranking.clone();
-        tokio::spawn(async move {
-            loop {
-                sharer.has_news.notified().await;
-                sleep(SHARE_INTERVAL).await;
-                sharer.bus.until_connected().await;
-                sharer.share().await;
-            }
-        });
+        tokio::spawn(ranking.clone().share_while_there_is_news());
         Ok(ranking)
     }
 
@@ -247,61 +216,6 @@ impl Ranking {
         pick::pick(&Vec::from_iter(among.map(contender)), rand::random())
     }
 
-    /// Writes the figures that have waited longest.
-    pub async fn share(&self) {
-        let due: Vec<_> = {
-            let Local { standings, unshared } = &mut *self.local.lock();
-            if unshared.len() > MOST_SHARED_AT_ONCE {
-                self.has_news.notify_one();
-            }
-            let due = unshared.drain(..unshared.len().min(MOST_SHARED_AT_ONCE)).map(|(agent, instance)| {
-                // What was measured before a restart stays, also for a capability that has had no call since.
-                let shared = self
-                    .shared
-                    .read()
-                    .0
-                    .get(&agent)
-                    .and_then(|known| known.instances.iter().find(|(id, _)| *id == instance).cloned());
-                let mut capabilities = shared.map(|(_, all)| all).unwrap_or_default();
-                capabilities.iter_mut().for_each(|measured| measured.in_flight = 0);
-                for Standing { capability, figures, serving, .. } in
-                    standings.get(&agent).into_iter().flatten().filter(|each| each.instance == instance)
-                {
-                    capabilities.retain(|measured| measured.capability != *capability);
-                    capabilities.push(Measured {
-                        capability: capability.clone(),
-                        figures: *figures,
-                        in_flight: *serving,
-                    });
-                }
-                ([FIGURES, &lease_key(&agent, instance)].concat(), stored::encode(&StoredFigures { capabilities }))
-            });
-            due.collect()
-        };
-        // A lost write is made good by the next.
-        join_all(due.iter().map(|(key, figures)| self.shared.store().put(key, figures.clone()))).await;
-    }
-
-    pub async fn rate(&self, agent: &AgentId, capability: Option<&CapabilityName>, stars: u8) -> Result<(), BusError> {
-        let (store, key) = (self.shared.store(), ratings_key(agent));
-        loop {
-            let found = store.get(&key).await?;
-            let stored = found.as_ref().and_then(|found| stored::decode::<StoredRatings>(&found.value));
-            let known = Reputation {
-                ratings: stored.map(|stored| stored.capabilities).unwrap_or_default(),
-                instances: Vec::new(),
-            };
-            let (Ratings { count, sum }, mut capabilities) = (known.ratings_of(capability), known.ratings);
-            capabilities.retain(|(name, _)| name.as_ref() != capability);
-            capabilities.push((capability.cloned(), Ratings { count: count + 1, sum: sum + u64::from(stars) }));
-            let value = stored::encode(&StoredRatings { agent: agent.clone(), capabilities });
-            match store.replace(&key, found.map_or(0, |found| found.revision), value).await {
-                Err(BusError::Conflict) => {}
-                written => return self.shared.reach(written?).await,
-            }
-        }
-    }
-
     /// Drops what this sidecar keeps of instances that the registry no longer has.
     pub fn forget_the_departed(&self) {
         let directory = self.registry.directory();
@@ -309,30 +223,5 @@ impl Ranking {
             standings.retain(|each| each.serving + each.sent > 0 || directory.instance(agent, each.instance).is_some());
             !standings.is_empty()
         });
-    }
-
-    /// The same for the shared figures, once they are too old to matter.
-    pub async fn remove_old_figures(&self) -> Result<(), BusError> {
-        let (cutoff, mut old) = (self.bus.now().before(KEPT_FOR), Vec::new());
-        {
-            let directory = self.registry.directory();
-            for (agent, reputation) in &self.shared.read().0 {
-                let is_old = |(id, all): &&(InstanceId, Vec<Measured>)| {
-                    directory.instance(agent, *id).is_none()
-                        && all.iter().all(|measured| measured.figures.updated < cutoff)
-                };
-                old.extend(
-                    reputation
-                        .instances
-                        .iter()
-                        .filter(is_old)
-                        .map(|(id, _)| [FIGURES, &lease_key(agent, *id)].concat()),
-                );
-            }
-        }
-        for key in old {
-            self.shared.store().delete(&key).await?;
-        }
-        Ok(())
     }
 }

@@ -1,15 +1,25 @@
 //! The figures and ratings that sidecars share through a bucket.
 
+use std::{sync::Arc, time::Duration};
+
 use foldhash::HashMap;
+use futures_util::future::join_all;
 use reach_schemas::{AgentId, CapabilityName};
 use serde::{Deserialize, Serialize};
+use tokio::time::sleep;
 
-use super::{Figures, Ratings};
+use super::{Figures, Local, Ranking, Ratings, Standing};
 use crate::{
-    bus::{Entry, Replica, key_token},
-    registry::{InstanceId, parse_lease_key},
+    bus::{BusError, Entry, Replica, key_token},
+    registry::{InstanceId, lease_key, parse_lease_key},
     stored,
 };
+
+const SHARE_INTERVAL: Duration = Duration::from_millis(500);
+const MOST_SHARED_AT_ONCE: usize = 100;
+
+/// The figures of an instance that is gone are dropped after this long.
+const KEPT_FOR: Duration = Duration::from_secs(7 * 86_400);
 
 /// What an instance's own sidecar has measured of one capability.
 #[derive(Clone, Serialize, Deserialize)]
@@ -20,12 +30,12 @@ pub struct Measured {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct StoredFigures {
+struct StoredFigures {
     pub capabilities: Vec<Measured>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct StoredRatings {
+struct StoredRatings {
     pub agent: AgentId,
     pub capabilities: Vec<(Option<CapabilityName>, Ratings)>,
 }
@@ -39,9 +49,9 @@ pub struct Reputation {
 #[derive(Default)]
 pub struct Shared(pub HashMap<AgentId, Reputation>);
 
-pub const FIGURES: &str = "figures.";
+const FIGURES: &str = "figures.";
 
-pub fn ratings_key(agent: &AgentId) -> String {
+fn ratings_key(agent: &AgentId) -> String {
     format!("ratings.{}", key_token(agent.as_str()))
 }
 
@@ -55,6 +65,112 @@ impl Replica for Shared {
         } else if let Some(StoredRatings { agent, capabilities }) = stored::decode(&entry.value) {
             self.0.entry(agent).or_default().ratings = capabilities;
         }
+    }
+}
+
+impl Reputation {
+    pub fn measured(&self, instance: InstanceId, capability: Option<&CapabilityName>) -> Option<&Measured> {
+        let (_, all) = self.instances.iter().find(|(id, _)| *id == instance)?;
+        all.iter().find(|measured| measured.capability.as_ref() == capability)
+    }
+
+    pub fn ratings_of(&self, capability: Option<&CapabilityName>) -> Ratings {
+        self.ratings
+            .iter()
+            .find(|(name, _)| name.as_ref() == capability)
+            .map(|(_, ratings)| *ratings)
+            .unwrap_or_default()
+    }
+}
+
+impl Ranking {
+    pub(super) async fn share_while_there_is_news(self: Arc<Self>) {
+        loop {
+            self.has_news.notified().await;
+            sleep(SHARE_INTERVAL).await;
+            self.bus.until_connected().await;
+            self.share().await;
+        }
+    }
+
+    /// Writes the figures that have waited longest.
+    pub async fn share(&self) {
+        let due: Vec<_> = {
+            let Local { standings, unshared } = &mut *self.local.lock();
+            if unshared.len() > MOST_SHARED_AT_ONCE {
+                self.has_news.notify_one();
+            }
+            let due = unshared.drain(..unshared.len().min(MOST_SHARED_AT_ONCE)).map(|(agent, instance)| {
+                // What was measured before a restart stays, also for a capability that has had no call since.
+                let shared = self
+                    .shared
+                    .read()
+                    .0
+                    .get(&agent)
+                    .and_then(|known| known.instances.iter().find(|(id, _)| *id == instance).cloned());
+                let mut capabilities = shared.map(|(_, all)| all).unwrap_or_default();
+                capabilities.iter_mut().for_each(|measured| measured.in_flight = 0);
+                for Standing { capability, figures, serving, .. } in
+                    standings.get(&agent).into_iter().flatten().filter(|each| each.instance == instance)
+                {
+                    capabilities.retain(|measured| measured.capability != *capability);
+                    capabilities.push(Measured {
+                        capability: capability.clone(),
+                        figures: *figures,
+                        in_flight: *serving,
+                    });
+                }
+                ([FIGURES, &lease_key(&agent, instance)].concat(), stored::encode(&StoredFigures { capabilities }))
+            });
+            due.collect()
+        };
+        // A lost write is made good by the next.
+        join_all(due.iter().map(|(key, figures)| self.shared.store().put(key, figures.clone()))).await;
+    }
+
+    pub async fn rate(&self, agent: &AgentId, capability: Option<&CapabilityName>, stars: u8) -> Result<(), BusError> {
+        let (store, key) = (self.shared.store(), ratings_key(agent));
+        loop {
+            let found = store.get(&key).await?;
+            let stored = found.as_ref().and_then(|found| stored::decode::<StoredRatings>(&found.value));
+            let known = Reputation {
+                ratings: stored.map(|stored| stored.capabilities).unwrap_or_default(),
+                instances: Vec::new(),
+            };
+            let (Ratings { count, sum }, mut capabilities) = (known.ratings_of(capability), known.ratings);
+            capabilities.retain(|(name, _)| name.as_ref() != capability);
+            capabilities.push((capability.cloned(), Ratings { count: count + 1, sum: sum + u64::from(stars) }));
+            let value = stored::encode(&StoredRatings { agent: agent.clone(), capabilities });
+            match store.replace(&key, found.map_or(0, |found| found.revision), value).await {
+                Err(BusError::Conflict) => {}
+                written => return self.shared.reach(written?).await,
+            }
+        }
+    }
+
+    /// Deletes the figures of instances that are gone, once they are too old to matter.
+    pub async fn remove_old_figures(&self) -> Result<(), BusError> {
+        let (cutoff, mut old) = (self.bus.now().before(KEPT_FOR), Vec::new());
+        {
+            let directory = self.registry.directory();
+            for (agent, reputation) in &self.shared.read().0 {
+                let is_old = |(id, all): &&(InstanceId, Vec<Measured>)| {
+                    directory.instance(agent, *id).is_none()
+                        && all.iter().all(|measured| measured.figures.updated < cutoff)
+                };
+                old.extend(
+                    reputation
+                        .instances
+                        .iter()
+                        .filter(is_old)
+                        .map(|(id, _)| [FIGURES, &lease_key(agent, *id)].concat()),
+                );
+            }
+        }
+        for key in old {
+            self.shared.store().delete(&key).await?;
+        }
+        Ok(())
     }
 }
 

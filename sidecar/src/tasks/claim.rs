@@ -70,23 +70,27 @@ impl Tasks {
         }))
     }
 
-    /// Returns when the run that `record` shows is over, and ends it if its holder has died.
-    pub async fn outlast(&self, record: Record) {
-        let State::Running { claim, beats: mut last_beats } = record.task.state else { return };
+    /// Waits until the run that `record` shows is over, and ends it if its holder has died.
+    /// With `until_alive` it also stops at the holder's first sign of life, and only then returns true.
+    pub async fn outlast(&self, record: Record, until_alive: bool) -> bool {
+        let State::Running { claim, beats: mut last_beats } = record.task.state else { return false };
         let (id, mut silent_looks) = (record.task.id(), 0);
-        let Ok(mut changes) = self.bus.notices(&super::records::topic(id)).await else { return };
+        let Ok(mut changes) = self.bus.notices(&super::records::topic(id)).await else { return false };
         loop {
             let (link, was_told) = (self.bus.link(), timeout(LOOK_INTERVAL, changes.next()).await.is_ok());
             let asked = Instant::now();
             let record = match self.load(id).await {
                 Ok(Some(record)) if record.task.is_held_by(claim) => record,
-                Ok(_) => return,
+                Ok(_) => return false,
                 Err(_) => {
                     silent_looks = 0;
                     continue;
                 }
             };
-            let State::Running { beats, .. } = record.task.state else { return };
+            let State::Running { beats, .. } = record.task.state else { return false };
+            if until_alive && beats > last_beats {
+                return true;
+            }
             let was_clear =
                 asked.elapsed() < LOOK_INTERVAL && link.connected && link.reconnects == self.bus.link().reconnects;
             silent_looks = if beats == last_beats && was_clear && !was_told { silent_looks + 1 } else { 0 };
@@ -102,7 +106,7 @@ impl Tasks {
                 let _ = self
                     .change(record, |task, now| is_still_silent(&task).then_some(task)?.ended(claim, lost.clone(), now))
                     .await;
-                return;
+                return false;
             }
         }
     }

@@ -50,6 +50,8 @@ pub enum Duty {
     Discard(Written),
     /// Somebody claims to run it. Take over if they have died.
     Watch(Record),
+    /// The same, but an older pointer does that already, so one sign of life is enough to discard this one.
+    Check(Record),
     Offer(Record),
 }
 
@@ -146,7 +148,7 @@ impl Tasks {
                 self.enqueue(&record).await?;
                 Duty::Discard(Written::needless())
             }
-            _ if task.pointer.is_some_and(|oldest| oldest < revision) => Duty::Discard(Written::needless()),
+            State::Running { .. } if task.pointer.is_some_and(|oldest| oldest < revision) => Duty::Check(record),
             State::Running { .. } => Duty::Watch(record),
             State::Queued { .. } => Duty::Offer(record),
         })
