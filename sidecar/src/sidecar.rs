@@ -98,6 +98,9 @@ impl Sidecar {
         }
         let home = data_dir.home(&settings.mesh, listeners.asked_for)?;
         let bus = settings.broker.connect(settings.mesh).await?;
+        if bus.is_cluster() && bus.server_version().starts_with("2.9.") {
+            tracing::warn!("a cluster of nats-server 2.9 can strand queued tasks when a node fails: upgrade it");
+        }
         let opening = async {
             let (tokens, registry, trees) = tokio::try_join!(
                 Tokens::open(&bus, Some(&home.operator_token)),

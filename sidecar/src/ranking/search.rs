@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     access::{Sender, scope},
-    registry::{Directory, Instance},
+    registry::{Directory, Instance, letters},
 };
 
 const DEFAULT_LIMIT: usize = 50;
@@ -25,7 +25,8 @@ struct Hit<'d> {
 
 /// What narrows a search beyond the name.
 struct Filter<'q> {
-    terms: Vec<String>,
+    /// Each with its letters, which rule most texts out at once.
+    terms: Vec<(u64, String)>,
     has_text: bool,
     tags: Vec<&'q str>,
     fields: Vec<&'q str>,
@@ -37,7 +38,8 @@ impl<'q> Filter<'q> {
             text.iter().flat_map(|text| text.split(',')).map(str::trim).filter(|item| !item.is_empty()).collect()
         };
         let text = query.q.as_deref().unwrap_or_default().trim();
-        Self { terms: terms(text), has_text: !text.is_empty(), tags: list(&query.tag), fields: list(&query.fields) }
+        let terms = terms(text).into_iter().map(|term| (letters(&term), term)).collect();
+        Self { terms, has_text: !text.is_empty(), tags: list(&query.tag), fields: list(&query.fields) }
     }
 
     /// How many terms it lacks, or `None` if it does not fit at all.
@@ -46,7 +48,11 @@ impl<'q> Filter<'q> {
             return Some(0);
         }
         let (manifest, blurb) = (instance.manifest(), &instance.blurbs()[index]);
-        let found = self.terms.iter().filter(|term| blurb.text.contains(*term)).count();
+        let found = self
+            .terms
+            .iter()
+            .filter(|(letters, term)| letters & !blurb.letters == 0 && blurb.text.contains(term))
+            .count();
         let tags = || manifest.agent.tags.iter().chain(&manifest.capabilities[index].tags);
         let fits = (found > 0 || !self.has_text)
             && self.tags.iter().all(|wanted| tags().any(|tag| tag.eq_ignore_ascii_case(wanted)))

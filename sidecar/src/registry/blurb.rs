@@ -6,6 +6,7 @@ use serde_json::Value;
 pub struct Blurb {
     /// Names, descriptions, tags and fields, in lower case.
     pub text: Box<str>,
+    pub letters: u64,
     pub fields: Vec<String>,
 }
 
@@ -29,7 +30,8 @@ impl Blurb {
             .chain(&agent.tags)
             .chain(&fields);
         let pieces: Vec<_> = written.map(String::as_str).chain([name.as_str()]).chain(prose).collect();
-        Self { text: pieces.join("\n").to_lowercase().into(), fields }
+        let text = pieces.join("\n").to_lowercase();
+        Self { letters: letters(&text), text: text.into(), fields }
     }
 }
 
