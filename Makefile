@@ -3,27 +3,31 @@
 REACH ?= $(or $(CARGO_TARGET_DIR),target)/debug/reach
 DEV_TOOLS := target/tools/dev
 BENCH_TOOLS := target/tools/bench
-PYTHON_SOURCE = $(shell find examples benches -name '*.py')
+PYTHON_SOURCE = $(shell find examples benches sidecar/src -name '*.py')
 SEED := $(shell date +%s)
 SOAK_SECONDS := 180
 SOAK = SOAK_SEED=$(SEED) SOAK_SECONDS=$(SOAK_SECONDS) cargo test --locked --test black_box soak::nothing -- --nocapture
 
-.PHONY: help demo test test-current-nats soak lint bench schemas
+.PHONY: help demo test test-all test-current-nats soak lint bench schemas
 # The package manager takes one installation at a time, and cargo is parallel by itself.
 .NOTPARALLEL:
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-19s%s\n", $$1, $$2 }' Makefile
 
-demo: ## Show discovery, a call, a refused loop and a failover
+demo: ## Show discovery, a call, a refused loop, a failover and an experiment
 	@scripts/setup.sh cargo cc nats-server python3
 	cargo build --locked -p agent-reach
 	REACH="$(REACH)" python3 examples/demo.py
 
-test: ## Run all tests, then the demo
-	@scripts/setup.sh cargo cc nats-server procps python3
+test: ## Run the unit and black-box tests, then the demo
+	@scripts/setup.sh cargo cc nats-server procps python3-venv
 	cargo test --workspace --locked
 	REACH="$(REACH)" python3 examples/demo.py
+
+test-all: test ## Also run the tests that need a Docker engine and sshd (Debian only)
+	@scripts/setup.sh docker busybox sshd system-python
+	cargo test --workspace --locked --test system
 
 test-current-nats: $(DEV_TOOLS)/installed ## Run the black-box tests against a current nats-server
 	@scripts/setup.sh cargo cc procps python3
@@ -37,13 +41,13 @@ soak: $(DEV_TOOLS)/installed ## Run the fault test for minutes, on one server an
 lint: $(DEV_TOOLS)/installed ## Check the format, lints and types of Rust and Python
 	@scripts/setup.sh cargo cc rustfmt clippy
 	cargo fmt --all --check
-	cargo clippy --workspace --all-targets --locked -- -D warnings
+	cargo clippy --workspace --all-targets --test system --locked -- -D warnings
 	$(DEV_TOOLS)/bin/ruff check
 	$(DEV_TOOLS)/bin/ruff format --check
 	$(DEV_TOOLS)/bin/mypy --strict $(PYTHON_SOURCE)
 
 bench: $(BENCH_TOOLS)/installed ## Run the benchmarks; options go in ARGS="..."
-	@scripts/setup.sh cargo cc curl nats-server procps wrk nginx redis-server
+	@scripts/setup.sh cargo cc curl nats-server procps wrk nginx redis-server tsp
 	cargo build --release --workspace --locked
 	$(BENCH_TOOLS)/bin/python benches/run.py $(ARGS)
 

@@ -8,6 +8,7 @@ import platform
 import subprocess
 
 import bodies
+import jobs
 import many_agents
 import plain_calls
 import ranking
@@ -22,6 +23,7 @@ SUITES = {
     "ranking": ranking.measure,
     "agents": many_agents.measure,
     "bodies": bodies.measure,
+    "jobs": jobs.measure,
 }
 
 

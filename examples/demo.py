@@ -1,4 +1,4 @@
-"""Shows discovery, a call, a refused loop and a failover, and fails unless each goes as narrated.
+"""Shows discovery, a call, a refused loop, a failover and an experiment, and fails unless each goes as narrated.
 
 Run it with `make demo`. REACH names the binary to use: target/debug/reach by default.
 """
@@ -75,6 +75,17 @@ def tell_story(mesh: Mesh) -> None:
         expect(order_report(mesh) != first_pid, "the surviving instance to answer")
     say("No call failed.")
 
+    heading("6. An experiment", "A worker trains a small network once for each size of its hidden layer.")
+    mesh.start("worker")
+    sweep = ["--dir", "examples/experiment", "--sweep", "HIDDEN=1,2,8", "--", "python3", "train.py"]
+    job = mesh.show("job", "submit", *sweep).strip()
+    mesh.show("job", "logs", "-f", job)
+    results = mesh.folder / "results"
+    mesh.show("job", "get", job, "--to", str(results))
+    metrics = [json.loads(file.read_text()) for file in sorted(results.glob("*/metrics.json"))]
+    show_output("\n".join(map(readable, metrics)))
+    expect(len(metrics) == 3 and metrics[0]["accuracy"] < 0.9 < metrics[2]["accuracy"], "the widest network to win")
+
 
 def order_report(mesh: Mesh) -> int:
     """Returns the pid of the statistician that did the arithmetic."""
@@ -98,7 +109,12 @@ class Mesh:
             for name, value in os.environ.items()
             if not name.startswith("REACH_") or name == "REACH_NATS_SERVER"
         }
-        self.environment.update(REACH_DATA_DIR=str(self.folder / "data"), REACH_LOG_FORMAT="text")
+        self.environment.update(
+            REACH_DATA_DIR=str(self.folder / "data"),
+            REACH_LOG_FORMAT="text",
+            XDG_CONFIG_HOME=str(self.folder),
+            HOME=str(self.folder),
+        )
 
     def start_up(self) -> None:
         address = f"127.0.0.1:{free_port()}"
@@ -136,7 +152,13 @@ class Mesh:
     def run(self, *arguments: str) -> str:
         command = [self.reach, *arguments]
         done = subprocess.run(
-            command, env=self.environment, capture_output=True, text=True, timeout=PATIENCE_SECONDS, check=False
+            command,
+            cwd=ROOT,
+            env=self.environment,
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE_SECONDS,
+            check=False,
         )
         exit_if_interrupted()
         expect(done.returncode == 0, f"`reach {shlex.join(arguments)}` to succeed, but it said: {done.stderr.strip()}")

@@ -20,10 +20,14 @@ is_present() {
         python3) python3 -c 'import sys; sys.exit(sys.version_info < (3, 9))' ;;
         # The pinned mypy needs a newer Python than the examples do.
         python3-venv) python3 -c 'import ensurepip, sys, venv; sys.exit(sys.version_info < (3, 10))' ;;
-        curl | nats-server | nginx | redis-server | wrk) has "$1" ;;
+        busybox | curl | docker | nats-server | nginx | redis-server | tsp | wrk) has "$1" ;;
+        sshd) has sshd && has ssh ;;
+        # The tests copy this one into an image.
+        system-python) /usr/bin/python3 -c 'import ensurepip' ;;
         procps) has ps && has pgrep ;;
         rustfmt) cargo fmt --version ;;
         clippy) cargo clippy --version ;;
+        *) false ;;
     esac >/dev/null 2>&1
 }
 
@@ -70,6 +74,8 @@ install_with_homebrew() {
             cc) fail "a C compiler is missing. Install Apple's with: xcode-select --install" ;;
             python3 | python3-venv) formulae+=(python) ;;
             redis-server) formulae+=(redis) ;;
+            tsp) formulae+=(task-spooler) ;;
+            busybox | docker | sshd | system-python) fail "$tool is only set up on Debian." ;;
             *) formulae+=("$tool") ;;
         esac
     done
@@ -82,10 +88,18 @@ install_with_apt() {
     for tool; do
         case $tool in
             cc) packages+=(gcc libc6-dev) ;;
+            busybox) packages+=(busybox-static) ;;
+            docker) packages+=(docker.io) ;;
             nginx) packages+=(nginx-light) ;;
+            sshd) packages+=(openssh-server openssh-client) ;;
+            system-python) packages+=(python3-venv) ;;
+            tsp) packages+=(task-spooler) ;;
             *) packages+=("$tool") ;;
         esac
-        case $tool in nats-server | nginx | redis-server) new_services+=" $tool" ;; esac
+        case $tool in
+            nats-server | nginx | redis-server) new_services+=" $tool" ;;
+            sshd) has sshd || new_services+=" ssh" ;;
+        esac
     done
     [ "$EUID" -eq 0 ] || has sudo || fail "there is no sudo here. As root, run: apt-get install ${packages[*]}"
 
@@ -137,8 +151,7 @@ for tool; do
     case $tool in
         cargo) require_cargo ;;
         rustfmt | clippy) is_present "$tool" || install_with_rustup "$tool" ;;
-        cc | curl | python3 | python3-venv | nats-server | nginx | procps | redis-server | wrk) is_present "$tool" || missing+=("$tool") ;;
-        *) fail "unknown tool: $tool" ;;
+        *) is_present "$tool" || missing+=("$tool") ;;
     esac
 done
 [ ${#missing[@]} -gt 0 ] || exit 0

@@ -67,6 +67,7 @@ pub enum ErrorCode {
     RateLimited,
     StorageFull,
     Cancelled,
+    JobFailed,
 }
 
 impl ErrorCode {
@@ -78,7 +79,7 @@ impl ErrorCode {
             Self::AgentExpired => (T::Reachable, 410),
             Self::AgentUnreachable | Self::BrokerUnavailable => (T::Reachable, 503),
             Self::DeadlineExceeded => (T::Timeout, 504),
-            Self::AgentError | Self::ConnectionLost | Self::ResultLost => (T::Internal, 502),
+            Self::AgentError | Self::ConnectionLost | Self::ResultLost | Self::JobFailed => (T::Internal, 502),
             Self::LoopDetected | Self::TooManyHops | Self::CallBudgetSpent => (T::Loop, 508),
             Self::TokenRequired | Self::BadToken => (T::Forbidden, 401),
             Self::CallerNotAllowed | Self::EndpointNotAllowed | Self::OriginNotAllowed => (T::Forbidden, 403),

@@ -9,10 +9,11 @@ use strum::VariantArray;
 use crate::{manifest::describe_both_forms, *};
 
 /// Each generated file, by name.
-pub fn files() -> [(&'static str, Value); 4] {
+pub fn files() -> [(&'static str, Value); 5] {
     [
         ("manifest.schema.json", manifest_schema()),
         ("call.schema.json", schemars::schema_for!(CallRequest).to_value()),
+        ("job.schema.json", schemars::schema_for!(JobRequest).to_value()),
         ("error.schema.json", schemars::schema_for!(ErrorBody).to_value()),
         ("openapi.json", openapi()),
     ]
@@ -39,6 +40,7 @@ fn openapi() -> Value {
     describe_calls(&mut api);
     describe_registry(&mut api);
     describe_tasks(&mut api);
+    describe_jobs(&mut api);
     describe_history(&mut api);
     describe_probes(&mut api);
 
@@ -102,13 +104,43 @@ fn describe_tasks(api: &mut Api) {
     api.operation("post", "/v1/tasks/{id}/retry", "Run a failed or cancelled task again").answers::<TaskView>(200);
 }
 
+fn describe_jobs(api: &mut Api) {
+    let (job, allocation) = (api.json::<JobRequest>(), api.json::<AllocationRequest>());
+    let bytes = || json!({"application/octet-stream": {}});
+    api.operation("post", "/v1/bundles", "Upload a folder as a tar archive, gzipped or not")
+        .body(bytes())
+        .answers::<Bundle>(200);
+    api.operation("post", "/v1/jobs", "Submit a job").body(job).answers::<JobView>(202);
+    api.operation("get", "/v1/jobs", "List the caller's jobs").query::<JobsQuery>().answers::<JobPage>(200);
+    api.operation("get", "/v1/jobs/{id}", "Show a job, or wait for it to end")
+        .query::<TaskQuery>()
+        .answers::<JobView>(200);
+    api.operation("post", "/v1/jobs/{id}/cancel", "Stop a job").answers::<JobView>(200);
+    api.operation("get", "/v1/jobs/{id}/logs", "Read or follow a job's output").query::<LogsQuery>().answers_with(
+        "200",
+        "The bytes",
+        bytes(),
+    );
+    api.operation("get", "/v1/jobs/{id}/artifacts", "List a job's artifacts").answers::<Artifacts>(200);
+    api.operation("get", "/v1/jobs/{id}/artifacts/{path}", "Download an artifact").answers_with(
+        "200",
+        "The file",
+        bytes(),
+    );
+    api.operation("get", "/v1/workers", "List the live workers").answers::<Workers>(200);
+    api.operation("get", "/v1/gpus", "List their GPUs").answers::<Gpus>(200);
+    api.operation("post", "/v1/gpus/allocate", "Hold GPUs for a process started elsewhere")
+        .body(allocation)
+        .answers::<Allocation>(200);
+}
+
 fn describe_history(api: &mut Api) {
     let rating = api.json::<Rating>();
     api.operation("get", "/v1/calls", "Search the caller's calls of the last 7 days")
         .query::<CallsQuery>()
         .answers::<CallPage>(200);
     api.operation("get", "/v1/traces/{id}", "Show a call tree").answers::<Trace>(200);
-    api.operation("post", "/v1/traces/{id}/cancel", "Stop every call and task of a tree").answers::<Trace>(200);
+    api.operation("post", "/v1/traces/{id}/cancel", "Stop every call, task and job of a tree").answers::<Trace>(200);
     api.operation("post", "/v1/ratings", "Rate a finished call, once").body(rating).answers::<Rating>(200);
 }
 
@@ -140,11 +172,13 @@ impl Api {
     }
 
     fn operation(&mut self, method: &'static str, path: &'static str, summary: &str) -> Operation<'_> {
-        let id = json!({"name": "id", "in": "path", "required": true, "schema": {"type": "string"}});
+        let names = path.split('/').filter_map(|segment| segment.strip_prefix('{')?.strip_suffix('}'));
+        let in_path =
+            names.map(|name| json!({"name": name, "in": "path", "required": true, "schema": {"type": "string"}}));
         let error = json!({"$ref": "#/components/responses/Error"});
         self.paths[path][method] = json!({
             "summary": summary,
-            "parameters": Vec::from_iter(path.contains("{id}").then_some(id)),
+            "parameters": Vec::from_iter(in_path),
             "responses": {"4XX": error, "5XX": error},
         });
         Operation { api: self, method, path }

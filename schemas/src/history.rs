@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{AgentId, CapabilityName, Seconds, Setback, TaskId, Timestamp, TraceId};
+use crate::{AgentId, CapabilityName, JobId, Seconds, Setback, TaskId, Timestamp, TraceId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
@@ -17,6 +17,7 @@ pub enum EntryKind {
     Forget,
     IssueToken,
     RevokeToken,
+    Job,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -39,6 +40,8 @@ pub struct CallEntry {
     pub agent_status: Option<u16>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub task_id: Option<TaskId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job_id: Option<JobId>,
     /// The latest attempts that came to nothing, each with its cause.
     pub setbacks: Vec<Setback>,
 }

@@ -80,6 +80,10 @@ checked_text!(
     CapabilityName, "capability name", NAME_PATTERN, is_name
 );
 checked_text!(
+    /// The name of a queue, worker, mount, profile or secret.
+    Name, "name", NAME_PATTERN, is_name
+);
+checked_text!(
     /// A caller's key for one call.
     RequestId, "request id", "[ -~]{1,255}", |text| is_printable(text, 255)
 );
@@ -94,6 +98,12 @@ checked_text!(
         (1..=32).contains(&text.len()) && text.bytes().all(allowed)
     }
 );
+
+impl Name {
+    pub fn default_queue() -> Self {
+        Self("default".into())
+    }
+}
 
 macro_rules! from_bits {
     ($($name:ident),*) => {$(

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// 128 bits that cannot be guessed, as 32 hexadecimal digits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct TaskId(pub u128);
 
 impl fmt::Display for TaskId {
@@ -26,7 +26,7 @@ impl FromStr for TaskId {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let bits = u128::from_str_radix(text, 16).ok().filter(|_| text.len() == 32);
-        bits.map(Self).ok_or_else(|| format!("{} is not a task id, which has 32 hexadecimal digits", quoted(text)))
+        bits.map(Self).ok_or_else(|| format!("{} is not an id, which has 32 hexadecimal digits", quoted(text)))
     }
 }
 
@@ -43,7 +43,7 @@ impl Serialize for TaskId {
 impl<'de> Deserialize<'de> for TaskId {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         match deserializer.is_human_readable() {
-            true => deserializer.deserialize_str(ParsedText::new("task id")),
+            true => deserializer.deserialize_str(ParsedText::new("id")),
             false => Deserialize::deserialize(deserializer).map(u128::from_be_bytes).map(Self),
         }
     }

@@ -74,6 +74,10 @@ impl DataDir {
         self.0.join("nats")
     }
 
+    pub fn worker_folder(&self) -> PathBuf {
+        self.0.join("workers")
+    }
+
     pub fn token_folder(&self, mesh: &MeshName) -> PathBuf {
         self.0.join("tokens").join(mesh.as_str())
     }

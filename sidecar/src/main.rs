@@ -14,6 +14,9 @@ mod digest;
 mod dispatch;
 mod host;
 mod hosting;
+mod jobs;
+mod ledger;
+mod node;
 mod ranking;
 mod registry;
 mod retry;
@@ -25,6 +28,7 @@ mod tasks;
 mod telemetry;
 mod trees;
 mod work;
+mod worker;
 
 use std::process::ExitCode;
 

@@ -17,22 +17,14 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    access::{EndpointPolicy, Principal, Provenance, Tokens},
+    access::{EndpointPolicy, Principal, Provenance},
     api::{Api, Surface},
-    bus::{Broker, Switchboard},
-    busy_poll::BusyPoll,
+    bus::Broker,
     data_dir::{Announced, Announcement, DataDir, Home},
-    delivery::Delivery,
     dispatch::Dispatcher,
     host::{self, files},
-    hosting::Hosting,
-    ranking::Ranking,
-    registry::Registry,
-    routing::Router,
+    node::{Limits, Node},
     secret::Secret,
-    tasks::Tasks,
-    telemetry::{CallLog, Metrics},
-    trees::Trees,
 };
 
 /// How long a stopping sidecar still refuses calls that were sent before its callers knew. Silence would leave
@@ -50,10 +42,9 @@ pub struct Settings {
     pub broker: Broker,
     pub policy: EndpointPolicy,
     pub require_token: bool,
-    pub max_body: usize,
-    pub busy_poll: Duration,
+    pub limits: Limits,
     pub retention: Duration,
-    pub max_storage: Option<u64>,
+    pub job_retention: Duration,
 }
 
 /// Bound before anything else starts, so that a port in use fails at once.
@@ -90,71 +81,33 @@ pub struct Sidecar {
 impl Sidecar {
     /// Joins the mesh. HTTP requests wait until [`Self::open`].
     pub async fn join(settings: Settings, listeners: Listeners, data_dir: &DataDir) -> anyhow::Result<Self> {
-        host::raise_open_file_limit();
         let mut address = listeners.api.local_addr()?;
         let require_token = settings.require_token || !address.ip().to_canonical().is_loopback();
         if address.ip().is_unspecified() {
             address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
         }
         let home = data_dir.home(&settings.mesh, listeners.asked_for)?;
-        let bus = settings.broker.connect(settings.mesh).await?;
-        if bus.is_cluster() && bus.server_version().starts_with("2.9.") {
-            tracing::warn!("a cluster of nats-server 2.9 can strand queued tasks when a node fails: upgrade it");
-        }
-        let opening = async {
-            let (tokens, registry, trees) = tokio::try_join!(
-                Tokens::open(&bus, Some(&home.operator_token)),
-                Registry::open(&bus),
-                Trees::open(&bus)
-            )?;
-            let registry = Arc::new(registry);
-            anyhow::Ok((Arc::new(tokens), registry.clone(), Arc::new(trees), Ranking::open(&bus, registry).await?))
-        };
-        let (tokens, registry, trees, ranking) = opening.await.context("cannot open the mesh")?;
-        let (metrics, log) = (Arc::new(Metrics::new()?), CallLog::new(&bus));
-        let switchboard = Switchboard::new(bus.clone());
-        let hosting =
-            Hosting::start(bus.clone(), registry.clone(), tokens.clone(), settings.policy, switchboard.id(), home.id());
-        let tasks = Tasks::new(&bus, tokens.clone(), metrics.clone(), log.clone(), settings.max_storage);
-        let delivery = Delivery::new(
-            hosting.clone(),
-            tasks.clone(),
-            ranking.clone(),
-            trees.clone(),
-            metrics.clone(),
-            log.clone(),
-            settings.max_body,
-        );
-        let busy_poll = BusyPoll::new(settings.busy_poll);
-        delivery.listen(&switchboard, busy_poll.clone()).await?;
+        let max_body = settings.limits.max_body;
+        let Node { bus, tokens, hosting, router, jobs } =
+            Node::join(&settings.broker, settings.mesh, Some(&home), settings.policy, settings.limits).await?;
         hosting.take_back().await;
-        let router = Arc::new(Router {
-            bus: bus.clone(),
-            switchboard,
-            registry: registry.clone(),
-            delivery: delivery.clone(),
-            metrics: metrics.clone(),
-            tasks: tasks.clone(),
-            ranking,
-            trees,
-            log: log.clone(),
-            busy_poll,
-        });
-        let dispatcher = Dispatcher::start(router.clone(), hosting.clone(), settings.retention).await?;
+        let dispatcher = Dispatcher::start(router.clone(), hosting.clone()).await?;
+        tokio::spawn(dispatcher.clone().remove_old_work(jobs.clone(), settings.retention, settings.job_retention));
         let api = Api {
             bus,
             tokens,
-            registry,
+            registry: router.registry.clone(),
             hosting,
-            delivery,
-            tasks,
+            delivery: router.delivery.clone(),
+            tasks: router.tasks.clone(),
+            jobs,
             dispatcher,
+            metrics: router.metrics.clone(),
+            log: router.log.clone(),
             router,
-            metrics,
-            log,
             closing: CancellationToken::new(),
             require_token,
-            max_body: settings.max_body,
+            max_body,
         };
         Ok(Self {
             address,
@@ -219,7 +172,7 @@ impl Sidecar {
     pub async fn shut_down(mut self, give_up: impl Future<Output = ()>) {
         tracing::info!(in_flight = self.api.metrics.deliveries_in_flight.get(), "shutting down");
         self.announced = None;
-        let Api { hosting, delivery, tasks, log, router, bus, .. } = &*self.api;
+        let Api { hosting, delivery, router, .. } = &*self.api;
         let finishing = async {
             let _ = timeout(FAREWELL_TIMEOUT, hosting.start_draining()).await;
             // HTTP stays open for now: the calls being served may make calls of their own.
@@ -240,9 +193,6 @@ impl Sidecar {
         if timeout(FAREWELL_TIMEOUT, hosting.finish_draining()).await.unwrap_or(true) {
             sleep(LINGER).await;
         }
-        let _ = timeout(FAREWELL_TIMEOUT, async {
-            tokio::join!(tasks.flush(), log.flush(), router.ranking.share(), bus.flush())
-        })
-        .await;
+        let _ = timeout(FAREWELL_TIMEOUT, router.flush()).await;
     }
 }

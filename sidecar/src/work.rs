@@ -4,7 +4,12 @@ use tokio::task::JoinHandle;
 
 /// Runs `work` here if `size` is small, and otherwise on another thread, so that other calls do not wait for it.
 pub async fn sized_work<T: Send + 'static>(size: usize, work: impl FnOnce() -> T + Send + 'static) -> T {
-    if size <= 256 * 1024 { work() } else { joined(tokio::task::spawn_blocking(work)).await }
+    if size <= 256 * 1024 { work() } else { blocking(work).await }
+}
+
+/// Runs `work` on another thread.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    joined(tokio::task::spawn_blocking(work)).await
 }
 
 /// Runs `work` to its end, even if the one who waits for it goes away.

@@ -14,6 +14,7 @@ pub struct Workspace(TempDir);
 
 pub struct Printed {
     pub succeeded: bool,
+    pub code: Option<i32>,
     pub stdout: String,
     pub stderr: String,
 }
@@ -56,6 +57,8 @@ impl Workspace {
             command.env_remove(name);
         }
         command.args(arguments).current_dir(&self.0);
+        // Away from the settings files of whoever runs the tests.
+        command.env("HOME", self.0.path()).env_remove("XDG_CONFIG_HOME");
         command.env("REACH_DATA_DIR", self.path("data")).env("REACH_NATS_SERVER", nats_program());
         command
     }
@@ -69,7 +72,12 @@ impl Workspace {
         let running = command.stdin(Stdio::null()).kill_on_drop(true).output();
         let output = tokio::time::timeout(super::PATIENCE, running).await.expect("the command hangs").unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
-        Printed { succeeded: output.status.success(), stdout: text(output.stdout), stderr: text(output.stderr) }
+        Printed {
+            succeeded: output.status.success(),
+            code: output.status.code(),
+            stdout: text(output.stdout),
+            stderr: text(output.stderr),
+        }
     }
 
     /// `reach up` on a port of its own.

@@ -2,9 +2,11 @@
 
 mod agent;
 mod http;
+mod jobs;
 mod mesh;
 mod nats;
 mod process;
+mod relay;
 
 pub use std::time::{Duration, Instant};
 use std::{
@@ -16,9 +18,11 @@ pub use agent::{Agent, Received};
 pub use axum::response::IntoResponse;
 pub use futures_util::future::join_all;
 pub use http::Caller;
+pub use jobs::*;
 pub use mesh::{Mesh, Sidecar, Workspace};
 pub use nats::{Nats, nats_program};
 pub use process::Process;
+pub use relay::Relay;
 pub use rustix::process::Signal;
 pub use serde_json::{Value, json};
 pub use tokio::time::sleep;

@@ -65,7 +65,10 @@ impl Drop for Process {
         if std::thread::panicking() {
             let log = self.log();
             let lines: Vec<_> = log.lines().collect();
-            eprintln!("--- process {} ---\n{}", self.id(), lines[lines.len().saturating_sub(20)..].join("\n"));
+            // A crash of nats-server is told at the start of a long trace.
+            let start =
+                lines.iter().position(|line| line.starts_with("panic:")).unwrap_or(lines.len().saturating_sub(20));
+            eprintln!("--- process {} ---\n{}", self.id(), lines[start..lines.len().min(start + 20)].join("\n"));
         }
     }
 }

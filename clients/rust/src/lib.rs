@@ -1,19 +1,24 @@
 //! A client for the HTTP API of an Agent-Reach sidecar.
 
+mod jobs;
+
 use std::time::{Duration, Instant};
 
+pub use jobs::{Download, Log};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 pub use reach_schemas as schemas;
 use reach_schemas::{
     AgentId, AgentView, Agents, AgentsQuery, CallPage, CallRequest, CallsQuery, DiscoverQuery, Discovered, ErrorCode,
-    Health, Mode, Rating, Reply, Seconds, Status, TaskId, TaskPage, TaskQuery, TaskView, TasksQuery, Trace, TraceId,
+    Health, Mode, Rating, Reply, Seconds, Status, TaskId, TaskPage, TaskQuery, TaskStatus, TaskView, TasksQuery, Trace,
+    TraceId,
 };
+pub use reqwest::Body;
 use reqwest::{
-    Method, RequestBuilder,
+    Method, RequestBuilder, Response,
     header::{self, HeaderMap, HeaderValue},
     redirect::Policy,
 };
-use serde::de::DeserializeOwned;
+use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::sleep;
 use url::Url;
 
@@ -87,18 +92,19 @@ impl Client {
 
     /// A sync call. One with a `request_id` is sent again if the sidecar goes away under it.
     pub async fn route(&self, call: &CallRequest) -> Result<Reply> {
-        self.send_call(call).await
+        self.post("/v1/route", call, call.request_id.is_some()).await
     }
 
     /// An async call.
     pub async fn submit(&self, call: CallRequest) -> Result<TaskView> {
-        self.send_call(&CallRequest { mode: Some(Mode::Async), ..call }).await
+        let is_keyed = call.request_id.is_some();
+        self.post("/v1/route", &CallRequest { mode: Some(Mode::Async), ..call }, is_keyed).await
     }
 
-    async fn send_call<T: DeserializeOwned>(&self, call: &CallRequest) -> Result<T> {
-        let body = serde_json::to_vec(call).map_err(|_| Error::Unsendable("call"))?;
-        let request = || self.request(Method::POST, "/v1/route").body(body.clone());
-        if call.request_id.is_some() { self.fetch_across_restarts(request).await } else { self.fetch(request()).await }
+    async fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize, may_repeat: bool) -> Result<T> {
+        let body = bytes::Bytes::from(serde_json::to_vec(body).map_err(|_| Error::Unsendable("request"))?);
+        let request = || self.request(Method::POST, path).body(body.clone());
+        if may_repeat { self.fetch_across_restarts(request).await } else { self.fetch(request()).await }
     }
 
     pub async fn task(&self, id: TaskId) -> Result<TaskView> {
@@ -107,18 +113,27 @@ impl Client {
 
     /// The task once it has settled, or as it stands after `patience`.
     pub async fn wait_for_task(&self, id: TaskId, patience: Duration) -> Result<TaskView> {
-        let (started, mut task) = (Instant::now(), self.task(id).await?);
-        while !task.status.is_settled() && started.elapsed() < patience {
+        self.wait_for(&format!("/v1/tasks/{id}"), patience, |task: &TaskView| task.status).await
+    }
+
+    async fn wait_for<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        patience: Duration,
+        status: fn(&T) -> TaskStatus,
+    ) -> Result<T> {
+        let (started, mut found) = (Instant::now(), self.fetch(self.request(Method::GET, path)).await?);
+        while !status(&found).is_settled() && started.elapsed() < patience {
             let query = TaskQuery { wait: Some(Seconds(LONG_POLL.min(patience.saturating_sub(started.elapsed())))) };
-            match self.fetch(self.request(Method::GET, &format!("/v1/tasks/{id}")).query(&query)).await {
-                // The task outlives the sidecar and the broker, so the wait does too.
+            match self.fetch(self.request(Method::GET, path).query(&query)).await {
+                // The work outlives the sidecar and the broker, so the wait does too.
                 Err(error) if error.code().is_none_or(|code| code == ErrorCode::BrokerUnavailable) => {
                     sleep(RESTART_PAUSE).await
                 }
-                answered => task = answered?,
+                answered => found = answered?,
             }
         }
-        Ok(task)
+        Ok(found)
     }
 
     pub async fn tasks(&self, query: &TasksQuery) -> Result<TaskPage> {
@@ -134,8 +149,7 @@ impl Client {
     }
 
     pub async fn rate(&self, rating: &Rating) -> Result<Rating> {
-        let body = serde_json::to_vec(rating).map_err(|_| Error::Unsendable("rating"))?;
-        self.fetch(self.request(Method::POST, "/v1/ratings").body(body)).await
+        self.post("/v1/ratings", rating, false).await
     }
 
     pub async fn calls(&self, query: &CallsQuery) -> Result<CallPage> {
@@ -189,14 +203,19 @@ impl Client {
     }
 
     async fn fetch<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
+        self.read(self.send(request).await?).await
+    }
+
+    /// Any answer but a success is an error.
+    async fn send(&self, request: RequestBuilder) -> Result<Response> {
         let sent = request.send().await;
         let response =
             sent.map_err(|error| if error.is_connect() { Error::NoSidecar(self.url.clone()) } else { error.into() })?;
+        if response.status().is_success() { Ok(response) } else { Err(Error::Refused(self.read(response).await?)) }
+    }
+
+    async fn read<T: DeserializeOwned>(&self, response: Response) -> Result<T> {
         let (status, body) = (response.status(), response.bytes().await?);
-        let unreadable = |_| Error::Unreadable(self.url.clone(), status.as_u16());
-        match status.is_success() {
-            true => serde_json::from_slice(&body).map_err(unreadable),
-            false => Err(Error::Refused(serde_json::from_slice(&body).map_err(unreadable)?)),
-        }
+        serde_json::from_slice(&body).map_err(|_| Error::Unreadable(self.url.clone(), status.as_u16()))
     }
 }

@@ -12,7 +12,7 @@ use super::{
     Api,
     order::Order,
     request::{Request, too_large},
-    response::{self, JSON, REACH_ERROR, REACH_REPLAYED, Response, set_header},
+    response::{self, JSON, REACH_ERROR, REACH_REPLAYED, Response, marked_if, set_header},
 };
 use crate::{
     access::Principal,
@@ -100,13 +100,6 @@ impl Api {
         let (task, is_repeat) = self.router.submit(&order.call, terms).await?;
         Ok(marked_if(is_repeat, response::with_status(202, self.task_response(&task).await?)))
     }
-}
-
-fn marked_if(is_replay: bool, mut response: Response) -> Response {
-    if is_replay {
-        set_header(&mut response, REACH_REPLAYED, "true");
-    }
-    response
 }
 
 fn open_envelope(body: &Bytes) -> Result<(CallRequest<()>, Bytes)> {

@@ -32,7 +32,7 @@ impl Api {
         let watch = self.tasks.watch(id).await?;
         let follower = self.tasks.follower(
             watch,
-            self.task_for(caller, Intent::Read, id).await?.task,
+            self.task_for(caller, Intent::Read, id).await?.value,
             resumed.unwrap_or_default(),
         );
         let writer = Writer { follower, unfinished_character: Vec::new() };

@@ -105,17 +105,20 @@ impl Api {
         // Whatever runs is stopped by its own sidecar. A task that waits would learn of it only at its turn.
         let unfinished =
             entries.iter().filter(|entry| !matches!(entry.standing, Standing::Settled(None) | Standing::Ended(None)));
-        let cancelling = unfinished.filter_map(|entry| entry.task).map(|task| {
-            let (tasks, trees) = (self.tasks.clone(), self.router.trees.clone());
-            detached(async move {
-                let Some(record) = tasks.load(task).await?.filter(|record| {
-                    record.task.result_for.is_none() && trees.is_cancelled(&record.task.envelope.context)
-                }) else {
-                    return Ok(());
-                };
-                tasks.change(record, |task, now| task.settled(Outcome::Cancelled, now)).await.map(drop)
-            })
-        });
+        let cancelling =
+            unfinished.filter(|entry| entry.kind == EntryKind::Call).filter_map(|entry| entry.task).map(|task| {
+                let (tasks, trees) = (self.tasks.clone(), self.router.trees.clone());
+                detached(async move {
+                    let Some(record) = tasks
+                        .load(task)
+                        .await?
+                        .filter(|record| record.result_for.is_none() && trees.is_cancelled(&record.envelope.context))
+                    else {
+                        return Ok(());
+                    };
+                    tasks.change(record, |task, now| task.settled(Outcome::Cancelled, now)).await.map(drop)
+                })
+            });
         try_join_all(cancelling).await?;
         let entries = self.log.trace(&id).await?;
         Ok(self.trace_response(id, entries))
@@ -129,7 +132,7 @@ impl Api {
             return Err(ErrorCode::BadRequest.because("rating must be a whole number from 1 to 5."));
         }
         let record = self.task_for(caller, Intent::Change, given.task_id).await?;
-        if !record.task.is_settled() || record.task.attempts == 0 || record.task.result_for.is_some() {
+        if !record.is_settled() || record.attempts == 0 || record.result_for.is_some() {
             return Err(ErrorCode::BadRequest
                 .because("Only a call that an agent has got, and that has finished, can be rated."));
         }
@@ -140,7 +143,7 @@ impl Api {
             let Update::Changed(record) = tasks.store_change(record, rated).await? else {
                 return Err(ErrorCode::BadRequest.because("This call has been rated already."));
             };
-            Ok(ranking.rate(&record.task.agent, record.task.capability.as_ref(), stars).await?)
+            Ok(ranking.rate(&record.agent, record.capability.as_ref(), stars).await?)
         })
         .await?;
         Ok(response::json(&given))

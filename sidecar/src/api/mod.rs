@@ -5,6 +5,7 @@ mod calls;
 mod events;
 mod guard;
 mod history;
+mod jobs;
 mod order;
 mod probes;
 mod request;
@@ -27,6 +28,7 @@ use crate::{
     delivery::Delivery,
     dispatch::Dispatcher,
     hosting::Hosting,
+    jobs::Jobs,
     registry::Registry,
     routing::Router,
     tasks::Tasks,
@@ -40,6 +42,7 @@ pub struct Api {
     pub hosting: Arc<Hosting>,
     pub delivery: Arc<Delivery>,
     pub tasks: Arc<Tasks>,
+    pub jobs: Arc<Jobs>,
     pub dispatcher: Arc<Dispatcher>,
     pub router: Arc<Router>,
     pub metrics: Arc<Metrics>,

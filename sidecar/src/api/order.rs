@@ -47,27 +47,10 @@ impl Api {
         let (key, is_async) = (key_of(request, fields.request_id.take())?, fields.mode == Some(Mode::Async));
         let is_recorded = key.is_some() || is_async;
         check_limits(&fields, is_recorded).map_err(|cause| ErrorCode::BadRequest.because(cause))?;
-        let mut context = self.context_of(request, &mut fields)?;
-        if let Some(claim) = &fields.sender {
-            self.tokens.authorize(caller, claim)?;
-        }
-        // A caller without a name that passes on an agent's context is taken to claim that agent's.
-        let serving =
-            || context.chain.last().filter(|id| *caller == Principal::Unverified && !self.tokens.is_protected(id));
-        let sender = caller.sender(fields.sender.take().or_else(|| serving().cloned()));
-        context.extend(&mut fields)?;
-        context.is_verified |= sender.is_verified() && !context.is_nested();
+        let mut envelope = self.envelope_of(request, caller, &mut fields, key)?;
+        envelope.content_type = content_type.map(String::from);
         // Nobody waits for an async call, so it may outlast its parent.
-        context.deadline.take_if(|_| is_async);
-        sender.id.iter().for_each(|id| context.sent_by(id));
-        let request_id = key.unwrap_or_else(|| rand::random::<u128>().into());
-        let envelope = Envelope {
-            call: Envelope::new_call_id(),
-            sender,
-            request_id,
-            content_type: content_type.map(String::from),
-            context,
-        };
+        envelope.context.deadline.take_if(|_| is_async);
         let (target, capability) = (fields.target.take(), fields.capability.take());
         let call = Call {
             target,
@@ -81,10 +64,33 @@ impl Api {
         Ok(Order { call, terms, is_async })
     }
 
+    /// Who a call or job is from, and where in its tree it stands.
+    pub(super) fn envelope_of(
+        &self,
+        request: &Request,
+        caller: &Principal,
+        fields: &mut CallRequest<()>,
+        key: Option<RequestId>,
+    ) -> Result<Envelope> {
+        let mut context = self.context_of(request, fields)?;
+        if let Some(claim) = &fields.sender {
+            self.tokens.authorize(caller, claim)?;
+        }
+        // A caller without a name that passes on an agent's context is taken to claim that agent's.
+        let serving =
+            || context.chain.last().filter(|id| *caller == Principal::Unverified && !self.tokens.is_protected(id));
+        let sender = caller.sender(fields.sender.take().or_else(|| serving().cloned()));
+        context.extend(fields)?;
+        context.is_verified |= sender.is_verified() && !context.is_nested();
+        sender.id.iter().for_each(|id| context.sent_by(id));
+        let request_id = key.unwrap_or_else(|| rand::random::<u128>().into());
+        Ok(Envelope { call: Envelope::new_call_id(), sender, request_id, content_type: None, context })
+    }
+
     async fn terms_of(&self, call: &Call, fields: &CallRequest<()>) -> Result<Terms> {
         let callback = fields.callback.unwrap_or(false);
         if callback {
-            Box::pin(self.router.check_callback(call)).await?;
+            Box::pin(self.router.check_callback(&call.envelope.sender)).await?;
         }
         let (target, capability, payload) = (call.target.clone(), call.capability.clone(), call.payload.bytes.clone());
         let fingerprint = sized_work(payload.len(), move || {
@@ -138,7 +144,7 @@ fn check_limits(fields: &CallRequest<()>, is_recorded: bool) -> Result<(), Strin
     Ok(())
 }
 
-fn key_of(request: &Request, in_fields: Option<RequestId>) -> Result<Option<RequestId>> {
+pub(super) fn key_of(request: &Request, in_fields: Option<RequestId>) -> Result<Option<RequestId>> {
     // Our own keys come back when an agent copies its inbound headers. They belong to the call that it serves.
     let is_own = |key: &str| key.starts_with("reach:");
     match (in_fields, request.header(IDEMPOTENCY_KEY)?) {

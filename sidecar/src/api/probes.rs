@@ -31,7 +31,11 @@ impl Api {
 
     pub(super) async fn metrics(&self) -> Response {
         // A broker that hangs must not take the other metrics with it.
-        let storage_fill = timeout(Duration::from_millis(500), self.tasks.fill()).await.unwrap_or(f64::NAN);
+        let patience = Duration::from_millis(500);
+        let (storage_fill, jobs) =
+            tokio::join!(timeout(patience, self.tasks.fill()), timeout(patience, self.jobs.snapshot()));
+        let storage_fill = storage_fill.unwrap_or(f64::NAN);
+        jobs.into_iter().flatten().for_each(|jobs| self.metrics.jobs.show(jobs));
         let (queue_depths, oldest_task) = self.dispatcher.queues();
         let now = Snapshot {
             agents_by_state: self.registry.count_by_state(),

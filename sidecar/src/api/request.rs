@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use http::{header::AsHeaderName, request::Parts};
-use http_body_util::BodyExt;
+use http_body_util::{BodyDataStream, BodyExt};
 use hyper::body::{Body as _, Incoming};
 use reach_schemas::{Error, ErrorCode, Result, strict};
 use serde::Deserialize;
@@ -30,6 +30,32 @@ pub fn too_large(what: &str, limit: usize) -> Error {
     ))
 }
 
+fn broken(cause: hyper::Error) -> Error {
+    ErrorCode::BadRequest.because(format!("The request's body broke off: {cause}."))
+}
+
+fn without_stalls(chunks: BodyDataStream<Incoming>) -> impl Stream<Item = Result<Bytes>> {
+    let stalled =
+        |_| ErrorCode::BadRequest.because(format!("The request's body stalled for {} s.", LONGEST_STALL.as_secs()));
+    stream::try_unfold(Unread(Some(chunks)), move |mut unread| async move {
+        let Some(chunks) = &mut unread.0 else { return Ok(None) };
+        let chunk = timeout(LONGEST_STALL, chunks.try_next()).await.map_err(stalled)?.map_err(broken)?;
+        unread.0.take_if(|_| chunk.is_none());
+        Ok(chunk.map(|chunk| (chunk, unread)))
+    })
+}
+
+/// The rest of a body. Many clients read no answer until they have sent all, and would see only a reset connection.
+struct Unread(Option<BodyDataStream<Incoming>>);
+
+impl Drop for Unread {
+    fn drop(&mut self) {
+        if let Some(mut chunks) = self.0.take() {
+            tokio::spawn(timeout(DISCARD_TIME, async move { while let Some(Ok(_)) = chunks.next().await {} }));
+        }
+    }
+}
+
 impl Request {
     pub fn new(request: http::Request<Incoming>, from_loopback: bool) -> Self {
         let (head, body) = request.into_parts();
@@ -51,32 +77,40 @@ impl Request {
         text.map(Some).ok_or_else(|| ErrorCode::BadRequest.because(unusable()))
     }
 
-    /// The whole body. `refusal` makes the error for one of more than `limit` bytes.
-    pub async fn body(&mut self, limit: usize, refusal: impl Fn() -> Error) -> Result<Bytes> {
+    /// The body's length if it has one, and its chunks. `refusal` makes the error for more than `limit` bytes.
+    fn take_body(
+        &mut self,
+        limit: u64,
+        refusal: impl Fn() -> Error,
+    ) -> Result<(Option<u64>, Option<BodyDataStream<Incoming>>)> {
         if self.header(http::header::CONTENT_ENCODING)?.is_some_and(|encoding| encoding != "identity") {
             return Err(ErrorCode::BadRequest.because("Content-Encoding is not supported. Send the body uncompressed."));
         }
         let length = self.body.as_ref().and_then(|body| body.size_hint().exact());
-        if length.is_some_and(|length| length > limit as u64) {
+        if length.is_some_and(|length| length > limit) {
             return Err(refusal());
         }
-        let broken = |cause| ErrorCode::BadRequest.because(format!("The request's body broke off: {cause}."));
-        let Some(mut chunks) = self.body.take().map(BodyExt::into_data_stream) else { return Ok(Bytes::new()) };
+        Ok((length, self.body.take().map(BodyExt::into_data_stream)))
+    }
+
+    /// The body as it arrives.
+    pub fn chunks(&mut self, limit: u64, refusal: fn() -> Error) -> Result<impl Stream<Item = Result<Bytes>> + use<>> {
+        let (chunks, mut size) = (stream::iter(self.take_body(limit, refusal)?.1).flat_map(without_stalls), 0);
+        Ok(chunks.map(move |chunk| {
+            size += chunk.as_ref().map_or(0, Bytes::len) as u64;
+            if size > limit { Err(refusal()) } else { chunk }
+        }))
+    }
+
+    /// The whole body.
+    pub async fn body(&mut self, limit: usize, refusal: impl Fn() -> Error) -> Result<Bytes> {
+        let (length, Some(mut chunks)) = self.take_body(limit as u64, &refusal)? else { return Ok(Bytes::new()) };
         let first = chunks.try_next().await.map_err(broken)?.unwrap_or_default();
         if length == Some(first.len() as u64) {
             return Ok(first);
         }
-        let rest = stream::try_unfold(chunks, move |mut chunks| async move {
-            let stalled = |_| {
-                ErrorCode::BadRequest.because(format!("The request's body stalled for {} s.", LONGEST_STALL.as_secs()))
-            };
-            Ok(timeout(LONGEST_STALL, chunks.try_next())
-                .await
-                .map_err(stalled)?
-                .map_err(broken)?
-                .map(|chunk| (chunk, chunks)))
-        });
-        let whole = Body::streamed(length, stream::iter([Ok(first)]).chain(rest)).collect(limit, refusal);
+        let whole =
+            Body::streamed(length, stream::iter([Ok(first)]).chain(without_stalls(chunks))).collect(limit, refusal);
         // Room is taken before reading if the length is known, and otherwise once it is.
         Ok(match length {
             Some(length) => Room::for_payload(length as usize).await?.holding(whole.await?),
@@ -87,11 +121,8 @@ impl Request {
         })
     }
 
-    /// Many clients read no answer until they have sent all, and would see only a reset connection.
     pub fn discard_body(self) {
         let waits_for_leave = self.head.headers.contains_key(http::header::EXPECT);
-        if let Some(mut body) = self.body.filter(|body| !body.is_end_stream() && !waits_for_leave) {
-            tokio::spawn(timeout(DISCARD_TIME, async move { while let Some(Ok(_)) = body.frame().await {} }));
-        }
+        drop(Unread(self.body.filter(|body| !body.is_end_stream() && !waits_for_leave).map(BodyExt::into_data_stream)));
     }
 }

@@ -48,6 +48,13 @@ pub fn set_header(response: &mut Response, name: HeaderName, value: &str) {
     }
 }
 
+pub fn marked_if(is_replay: bool, mut response: Response) -> Response {
+    if is_replay {
+        set_header(&mut response, REACH_REPLAYED, "true");
+    }
+    response
+}
+
 pub fn error(error: &Error) -> Response {
     let mut response = with_status(error.status(), json(error));
     set_header(&mut response, REACH_ERROR, error.code.as_str());

@@ -6,6 +6,7 @@ use reach_schemas::{AgentId, EntryKind, ErrorCode, ErrorType, Result, TaskId, Tr
 
 use super::{
     Api,
+    jobs::JobResource,
     request::Request,
     response::{self, Response},
 };
@@ -32,6 +33,7 @@ enum Resource {
     CancelTask(TaskId),
     RetryTask(TaskId),
     TaskEvents(TaskId),
+    OfJobs(JobResource),
     Calls,
     Trace(TraceId),
     CancelTrace(TraceId),
@@ -66,6 +68,19 @@ impl Resource {
             ["v1", "tasks", id, "cancel"] => Self::CancelTask(task_id(id)?),
             ["v1", "tasks", id, "retry"] => Self::RetryTask(task_id(id)?),
             ["v1", "tasks", id, "events"] => Self::TaskEvents(task_id(id)?),
+            ["v1", "bundles"] => Self::OfJobs(JobResource::Bundles),
+            ["v1", "jobs"] => Self::OfJobs(JobResource::Jobs),
+            ["v1", "jobs", id] => Self::OfJobs(JobResource::Job(task_id(id)?)),
+            ["v1", "jobs", id, "cancel"] => Self::OfJobs(JobResource::Cancel(task_id(id)?)),
+            ["v1", "jobs", id, "logs"] => Self::OfJobs(JobResource::Logs(task_id(id)?)),
+            ["v1", "jobs", id, "artifacts"] => Self::OfJobs(JobResource::Artifacts(task_id(id)?)),
+            ["v1", "jobs", id, "artifacts", _] => {
+                let rest = percent_decode_str(path.splitn(6, '/').last().unwrap_or_default());
+                Self::OfJobs(JobResource::Artifact(task_id(id)?, rest.decode_utf8_lossy().into()))
+            }
+            ["v1", "workers"] => Self::OfJobs(JobResource::Workers),
+            ["v1", "gpus"] => Self::OfJobs(JobResource::Gpus),
+            ["v1", "gpus", "allocate"] => Self::OfJobs(JobResource::Allocate),
             ["v1", "calls"] => Self::Calls,
             ["v1", "traces", id] => Self::Trace(in_path(id)?),
             ["v1", "traces", id, "cancel"] => Self::CancelTrace(in_path(id)?),
@@ -88,6 +103,8 @@ impl Resource {
             | Self::CancelTask(_)
             | Self::RetryTask(_) => "POST",
             Self::CancelTrace(_) | Self::Ratings => "POST",
+            Self::OfJobs(JobResource::Bundles | JobResource::Cancel(_) | JobResource::Allocate) => "POST",
+            Self::OfJobs(JobResource::Jobs) => "GET, HEAD, POST",
             Self::Agent(_) => "GET, HEAD, DELETE",
             _ => "GET, HEAD",
         }
@@ -157,6 +174,7 @@ impl Api {
             Resource::CancelTask(id) => Box::pin(self.cancel_task(id, caller)).await,
             Resource::RetryTask(id) => Box::pin(self.retry_task(id, caller)).await,
             Resource::TaskEvents(id) => Box::pin(self.task_events(id, request, caller)).await,
+            Resource::OfJobs(resource) => Box::pin(self.serve_jobs(resource, request, caller)).await,
             Resource::Calls => Box::pin(self.search_calls(request, caller)).await,
             Resource::Trace(id) => Box::pin(self.show_trace(id, caller)).await,
             Resource::CancelTrace(id) => Box::pin(self.cancel_trace(id, caller)).await,

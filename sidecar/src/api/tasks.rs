@@ -44,7 +44,7 @@ fn may(caller: &Principal, intent: Intent, task: &Task) -> bool {
 impl Api {
     /// Another caller's task looks like none at all.
     pub(super) async fn task_for(&self, caller: &Principal, intent: Intent, id: TaskId) -> Result<Record> {
-        self.tasks.current(id).await?.filter(|record| may(caller, intent, &record.task)).ok_or_else(not_found)
+        self.tasks.current(id).await?.filter(|record| may(caller, intent, &record.value)).ok_or_else(not_found)
     }
 
     pub(super) async fn task_response(&self, task: &Task) -> Result<Response> {
@@ -55,10 +55,10 @@ impl Api {
     pub(super) async fn show_task(&self, id: TaskId, request: &mut Request, caller: &Principal) -> Result<Response> {
         let TaskQuery { wait } = request.query()?;
         let Some(wait) = wait.map(|wait| wait.0).filter(|wait| *wait > Duration::ZERO) else {
-            return self.task_response(&self.task_for(caller, Intent::Read, id).await?.task).await;
+            return self.task_response(&self.task_for(caller, Intent::Read, id).await?.value).await;
         };
         let mut watch = self.tasks.watch(id).await?;
-        let task = self.task_for(caller, Intent::Read, id).await?.task;
+        let task = self.task_for(caller, Intent::Read, id).await?.value;
         // A stopping sidecar answers early, as if the time were up.
         let waited = self
             .closing
@@ -74,18 +74,18 @@ impl Api {
 
     pub(super) async fn retry_task(&self, id: TaskId, caller: &Principal) -> Result<Response> {
         let record = self.task_for(caller, Intent::Change, id).await?;
-        match (record.task.status(), &record.task.payload) {
+        match (record.status(), &record.payload) {
             (TaskStatus::Succeeded, _) => {
                 Err(ErrorCode::BadRequest.because("The task has succeeded. Make a new call to run it again."))
             }
-            (TaskStatus::Running, _) => self.task_response(&record.task).await,
-            _ if self.router.trees.is_cancelled(&record.task.envelope.context) => Err(trees::cancelled()),
+            (TaskStatus::Running, _) => self.task_response(&record.value).await,
+            _ if self.router.trees.is_cancelled(&record.envelope.context) => Err(trees::cancelled()),
             (_, None) => {
                 Err(ErrorCode::BadRequest.because("The task ended before its payload was stored. Make a new call."))
             }
             // An earlier retry may have been cut off before it published its pointer.
             (TaskStatus::Queued, _) => {
-                self.task_response(&self.tasks.secure(record, &Default::default()).await?.ok_or_else(not_found)?.task)
+                self.task_response(&self.tasks.secure(record, &Default::default()).await?.ok_or_else(not_found)?.value)
                     .await
             }
             _ => self.change_task(record, Task::reopened).await,
@@ -99,7 +99,7 @@ impl Api {
     ) -> Result<Response> {
         let tasks = self.tasks.clone();
         let update = detached(async move { tasks.change(record, step).await }).await?;
-        self.task_response(&update.record().ok_or_else(not_found)?.task).await
+        self.task_response(&update.record().ok_or_else(not_found)?.value).await
     }
 
     pub(super) async fn list_tasks(&self, request: &mut Request, caller: &Principal) -> Result<Response> {
@@ -118,7 +118,7 @@ impl Api {
                 (
                     Vec::from_iter(
                         found
-                            .map(|record| record.task)
+                            .map(|record| record.value)
                             .filter(|task| status.is_none_or(|status| status == task.status())),
                     ),
                     None,

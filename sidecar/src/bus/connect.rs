@@ -1,6 +1,7 @@
 //! Where the broker is, how to log in to it, and staying connected.
 
 use std::{
+    ffi::OsString,
     fs, io,
     path::{self, PathBuf},
     sync::Arc,
@@ -88,8 +89,21 @@ impl Broker {
         Ok(self)
     }
 
+    /// This process's variables without the credentials. Whoever holds those is an operator, and a child must not be.
+    pub fn environment_for_children(&self) -> impl Iterator<Item = (OsString, OsString)> + use<> {
+        let secrets = self.secrets();
+        std::env::vars_os().filter(move |(name, value)| {
+            let (name, value) = (name.to_string_lossy(), value.to_string_lossy());
+            // A very short password would match by chance, and take PATH with it.
+            let holds = |secret: &String| {
+                if secret.len() < 8 { value == *secret && name.contains("NATS") } else { value.contains(secret) }
+            };
+            !(name.starts_with("REACH_NATS") || name.starts_with("REACH_TOKEN") || secrets.iter().any(holds))
+        })
+    }
+
     /// Every text that would let its holder log in.
-    pub fn secrets(&self) -> Vec<String> {
+    fn secrets(&self) -> Vec<String> {
         let flags = [&self.password, &self.nats_token, &self.nkey].into_iter().flatten();
         let in_url = self.servers().ok().and_then(|(_, login)| login).map(|(user, password)| password.unwrap_or(user));
         let encoded_url = self.urls.iter().filter(|urls| urls.expose().contains('@'));

@@ -69,7 +69,7 @@ impl From<BusError> for Error {
         match error {
             BusError::Full | BusError::DiskFull => ErrorCode::StorageFull.because(
                 "The mesh's storage is full, so no new work is taken; nothing accepted is lost. \
-                 Wait for old results to expire, or free disk space and raise --max-storage.",
+                 Wait for old results to expire, or free disk space and raise --max-storage (for jobs, --max-job-storage).",
             ),
             BusError::TooLarge(_) => ErrorCode::TooLarge.because(format!("This cannot be stored: {error}.")),
             _ => {

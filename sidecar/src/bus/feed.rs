@@ -1,6 +1,6 @@
 //! A store's messages as the server pushes them: those it has, then each new one, in order and without a gap.
 
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
 use async_nats::{
     Subscriber,
@@ -105,6 +105,31 @@ impl Store {
             prefix_length: self.0.prefix.len(),
             opened,
         })
+    }
+}
+
+impl Store {
+    /// Visits the stored messages at these revisions whose keys match `filter`, oldest first.
+    pub async fn scan(
+        &self,
+        filter: &str,
+        revisions: Range<u64>,
+        mut visit: impl FnMut(Entry),
+    ) -> Result<(), BusError> {
+        if revisions.is_empty() || self.next(revisions.start, filter).await?.is_none() {
+            return Ok(());
+        }
+        let mut feed = self.feed(filter, revisions.start).await?;
+        loop {
+            let entry = timeout(super::ANSWER_TIMEOUT, feed.next()).await.map_err(|_| BusError::NoAnswer)??;
+            let (revision, is_last) = (entry.revision, entry.is_last);
+            if revision < revisions.end {
+                visit(entry);
+            }
+            if is_last || revision + 1 >= revisions.end {
+                return Ok(());
+            }
+        }
     }
 }
 

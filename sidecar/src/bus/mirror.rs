@@ -7,6 +7,7 @@ use tokio::{
     sync::{Notify, broadcast, watch},
     time::{Instant, sleep, timeout},
 };
+use tokio_util::sync::CancellationToken;
 
 use super::{ANSWER_TIMEOUT, BusError, Entry, Feed, Store};
 use crate::retry::Backoff;
@@ -23,6 +24,11 @@ const START_PATIENCE: Duration = Duration::from_secs(15);
 /// What a mirror builds from a bucket's entries.
 pub trait Replica: Default + Send + Sync + 'static {
     fn apply(&mut self, entry: &Entry);
+
+    /// The revision before which no entry matters to it.
+    fn first_needed(_: &Store) -> impl Future<Output = Result<u64, BusError>> + Send {
+        std::future::ready(Ok(0))
+    }
 }
 
 #[derive(Clone)]
@@ -39,13 +45,15 @@ pub struct Mirror<R> {
     position: watch::Sender<Option<u64>>,
     changes: broadcast::Sender<Change>,
     is_stalled: Notify,
+    closed: CancellationToken,
 }
 
 impl<R: Replica> Mirror<R> {
     /// Returns once the copy is complete.
     pub async fn start(store: Store) -> Result<Arc<Self>, BusError> {
         let (position, changes) = (watch::Sender::new(None), broadcast::Sender::new(1024));
-        let mirror = Arc::new(Self { store, replica: RwLock::default(), position, changes, is_stalled: Notify::new() });
+        let (replica, is_stalled, closed) = Default::default();
+        let mirror = Arc::new(Self { store, replica, position, changes, is_stalled, closed });
         let deadline = Instant::now() + START_PATIENCE;
         let feed = loop {
             match mirror.rebuild().await {
@@ -55,8 +63,18 @@ impl<R: Replica> Mirror<R> {
                 built => break built?,
             }
         };
-        tokio::spawn(mirror.clone().keep_current(feed));
+        tokio::spawn(mirror.closed.clone().run_until_cancelled_owned(mirror.clone().keep_current(feed)));
         Ok(mirror)
+    }
+
+    /// Stops following the bucket.
+    pub fn close(&self) {
+        self.closed.cancel();
+    }
+
+    /// Wakes once after any number of changes.
+    pub fn watch(&self) -> watch::Receiver<Option<u64>> {
+        self.position.subscribe()
     }
 
     pub fn store(&self) -> &Store {
@@ -95,7 +113,7 @@ impl<R: Replica> Mirror<R> {
     /// Builds a new copy and swaps it in. Resuming the old feed could skip keys without an error.
     async fn rebuild(&self) -> Result<Feed, BusError> {
         let state = self.store.open().await?.state;
-        let mut feed = self.store.feed(">", 0).await?;
+        let mut feed = self.store.feed(">", R::first_needed(&self.store).await?).await?;
         self.store.bus().0.clock.set(feed.opened_at());
         let mut replica = R::default();
         let mut position = if state.messages == 0 { state.last_seq } else { 0 };

@@ -110,7 +110,7 @@ impl Store {
                 }
                 // That was about all the server has, and the other stores need room too.
                 Ok(_) if config.max_bytes < preferred => {
-                    config.max_bytes /= 4;
+                    config.max_bytes /= if config.max_bytes > 4 << 30 { 2 } else { 4 };
                     return self.api("STREAM.UPDATE", &config).await;
                 }
                 outcome => return outcome,

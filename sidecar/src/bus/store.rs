@@ -29,6 +29,8 @@ pub(super) struct Inner {
     pub prefix: String,
     /// One more than the number of reconnects when the stream was last known to exist.
     known_at: AtomicU64,
+    /// Likewise, when it was last known to have had a message.
+    written_at: AtomicU64,
     opening: tokio::sync::Mutex<()>,
 }
 
@@ -67,6 +69,7 @@ impl Store {
             stream,
             prefix,
             known_at: 0.into(),
+            written_at: 0.into(),
             opening: Default::default(),
         }))
     }
@@ -112,7 +115,10 @@ impl Store {
         let answer = self.bus().request(self.subject(key), headers, value).await;
         let answer = answer.inspect_err(|_| self.0.known_at.store(0, Relaxed))?;
         match serde_json::from_slice(&answer.payload) {
-            Ok(Acknowledged { seq, error: None }) => Ok(seq),
+            Ok(Acknowledged { seq, error: None }) => {
+                self.0.written_at.store(connection, Relaxed);
+                Ok(seq)
+            }
             _ => decode_answer::<IgnoredAny>(&answer.payload).and(Err(BusError::NoAnswer)),
         }
     }
@@ -186,7 +192,7 @@ impl Store {
             message: stream::RawMessage,
         }
 
-        let Some(Found { message }) = unless_missing(self.api("STREAM.MSG.GET", &query).await)? else {
+        let Some(Found { message }) = unless_missing(self.api_on_messages("STREAM.MSG.GET", &query).await)? else {
             return Ok(None);
         };
         Ok(Some(Stored {
@@ -217,7 +223,8 @@ impl Store {
     }
 
     pub async fn purge_key(&self, key: &str) -> Result<(), BusError> {
-        unless_missing(self.api::<IgnoredAny>("STREAM.PURGE", &json!({"filter": self.subject(key)})).await).map(drop)
+        unless_missing(self.api_on_messages::<IgnoredAny>("STREAM.PURGE", &json!({"filter": self.subject(key)})).await)
+            .map(drop)
     }
 
     pub async fn info(&self) -> Result<Option<Info>, BusError> {
@@ -228,12 +235,26 @@ impl Store {
         Ok(self.info().await?.map(|info| info.state).unwrap_or_default())
     }
 
-    /// How many messages each key has.
-    pub async fn counts(&self) -> Result<Vec<(String, u64)>, BusError> {
-        let info =
-            unless_missing(self.api::<Info>("STREAM.INFO", &json!({"subjects_filter": self.subject(">")})).await)?;
+    /// How many messages each key has that matches `filter`.
+    pub async fn counts(&self, filter: &str) -> Result<Vec<(String, u64)>, BusError> {
+        let info = unless_missing(
+            self.api_on_messages::<Info>("STREAM.INFO", &json!({"subjects_filter": self.subject(filter)})).await,
+        )?;
         let counts = info.and_then(|info| info.state.subjects).into_iter().flatten();
         Ok(counts.map(|(subject, count)| (subject[self.0.prefix.len()..].into(), count)).collect())
+    }
+
+    /// A 2.9 server crashes when asked for the messages of a stream that it is just creating, so only one that is
+    /// known to have had a message is asked.
+    async fn api_on_messages<T: serde::de::DeserializeOwned>(&self, call: &str, body: &Value) -> Result<T, BusError> {
+        let connection = self.bus().link().reconnects + 1;
+        if self.0.written_at.load(Relaxed) != connection {
+            if Box::pin(self.state()).await?.last_seq == 0 {
+                return Err(BusError::Missing);
+            }
+            self.0.written_at.store(connection, Relaxed);
+        }
+        self.api(call, body).await
     }
 
     pub(super) async fn api<T: serde::de::DeserializeOwned>(

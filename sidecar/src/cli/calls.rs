@@ -6,7 +6,7 @@ use clap::builder::FalseyValueParser;
 use reach_schemas::{AgentId, CallEntry, CallPage, CallsQuery, EntryKind, Seconds};
 
 use super::{
-    options::{ClientOptions, Place},
+    options::{ClientOptions, Place, gather_pages},
     output,
 };
 
@@ -37,20 +37,15 @@ pub struct Calls {
 impl Calls {
     pub async fn run(self, place: &Place) -> anyhow::Result<ExitCode> {
         let Self { failed, agent, sender, since, events, limit, client: options } = self;
-        let (client, mut query) =
-            (options.client(place)?, CallsQuery { failed, events, agent, sender, since, limit: None, cursor: None });
-        let mut calls = Vec::new();
-        loop {
-            query.limit = Some(limit - calls.len());
-            let page = output::or_json_error(client.calls(&query).await, options.json)?;
-            calls.extend(page.calls);
-            query.cursor = page.next_cursor;
-            if calls.len() >= limit || query.cursor.is_none() {
-                break;
-            }
-        }
+        let client = options.client(place)?;
+        let fetch = async |limit, cursor| {
+            let (agent, sender, limit) = (agent.clone(), sender.clone(), Some(limit));
+            let page = client.calls(&CallsQuery { failed, events, agent, sender, since, limit, cursor }).await?;
+            Ok((page.calls, page.next_cursor))
+        };
+        let (calls, next_cursor) = output::or_json_error(gather_pages(limit, None, fetch).await, options.json)?;
         if options.json {
-            output::json(&CallPage { calls, next_cursor: query.cursor })?;
+            output::json(&CallPage { calls, next_cursor })?;
         } else {
             output::table(
                 ["STARTED", "SENDER", "AGENT", "WHAT", "TOOK", "TRACE", "OUTCOME"],

@@ -3,8 +3,12 @@
 mod agents;
 mod call;
 mod calls;
+mod compute;
 mod discover;
 mod doctor;
+mod document;
+mod gpus;
+mod job;
 mod manifest_file;
 mod options;
 mod output;
@@ -14,10 +18,13 @@ mod task;
 mod token;
 mod trace;
 mod up;
+mod worker;
 
 use std::process::ExitCode;
 
 use clap::Parser;
+
+use crate::host;
 
 /// Lets AI agents find and call each other: local HTTP in, NATS in between.
 #[derive(Parser)]
@@ -53,13 +60,25 @@ enum Command {
     Calls(calls::Calls),
     /// Show a call tree with its timings and outcomes, or cancel it
     Trace(trace::Trace),
+    /// Submit jobs to workers, follow them and fetch their results
+    Job(job::Job),
+    /// Run jobs on this machine, in containers or on SSH hosts
+    Worker(Box<worker::Worker>),
+    /// List the workers
+    Workers(gpus::Workers),
+    /// List the workers' GPUs, or hold some
+    Gpus(gpus::Gpus),
     /// Check this machine's set-up, and say what to mend
     Doctor(doctor::Doctor),
 }
 
 pub fn main() -> ExitCode {
-    let Cli { command, place } = Cli::parse();
     let running = async {
+        // Before the flags are parsed: every job pays for this process's start.
+        if std::env::args_os().nth(1).is_some_and(|word| word == host::SUPERVISE) {
+            return Ok(host::supervise().await.map(|()| ExitCode::SUCCESS)?);
+        }
+        let Cli { command, place } = Cli::parse();
         match command {
             Command::Up(command) => command.run(&place).await,
             Command::Run(command) => command.run(&place).await,
@@ -70,6 +89,10 @@ pub fn main() -> ExitCode {
             Command::Task(command) => command.run(&place).await,
             Command::Calls(command) => command.run(&place).await,
             Command::Trace(command) => command.run(&place).await,
+            Command::Job(command) => command.run(&place).await,
+            Command::Worker(command) => command.run(&place).await,
+            Command::Workers(command) => command.run(&place).await,
+            Command::Gpus(command) => command.run(&place).await,
             Command::Doctor(command) => command.run(&place).await,
         }
     };

@@ -107,6 +107,23 @@ impl ClientOptions {
     }
 }
 
+/// Up to `limit` entries from `cursor` on, and where the rest start. `fetch` gets how many are still wanted.
+pub async fn gather_pages<T>(
+    limit: usize,
+    mut cursor: Option<String>,
+    fetch: impl AsyncFn(usize, Option<String>) -> reach_client::Result<(Vec<T>, Option<String>)>,
+) -> reach_client::Result<(Vec<T>, Option<String>)> {
+    let mut entries = Vec::new();
+    loop {
+        let (page, next) = fetch(limit - entries.len(), cursor).await?;
+        entries.extend(page);
+        if entries.len() >= limit || next.is_none() {
+            return Ok((entries, next));
+        }
+        cursor = next;
+    }
+}
+
 /// The operator's token goes only to the sidecar that made it.
 fn points_at(url: &Url, sidecar: &Announcement) -> bool {
     let address = sidecar.address.ip();

@@ -48,6 +48,11 @@ pub fn table<const N: usize>(
     line(table.trim_fmt())
 }
 
+/// A line for each field that has a value.
+pub fn fields<'a>(fields: impl Iterator<Item = (&'a str, Option<String>)>) -> anyhow::Result<()> {
+    fields.filter_map(|(name, value)| Some(format!("{name:<11} {}", value?))).try_for_each(|text| line(plain(&text)))
+}
+
 /// An agent's reply: text as text, and any other JSON as it is.
 pub fn reply(json: &RawValue) -> anyhow::Result<()> {
     match serde_json::from_str::<String>(json.get()) {

@@ -1,8 +1,6 @@
 //! `reach run`
 
 use std::{
-    env,
-    os::unix::process::ExitStatusExt,
     path::PathBuf,
     process::{ExitCode, ExitStatus, Stdio},
     time::Duration,
@@ -23,7 +21,6 @@ use super::{
     serving::{SidecarOptions, StopSignals},
 };
 use crate::{
-    bus::Broker,
     host::{self, Child},
     retry::Backoff,
     sidecar::Sidecar,
@@ -57,7 +54,7 @@ impl Run {
         let port = endpoint.port_or_known_default().unwrap_or_default().to_string();
         let mut command = Command::new(&self.command[0]);
         command.args(self.command[1..].iter().map(|argument| argument.replace("{port}", &port))).stdin(Stdio::null());
-        withhold_credentials(&mut command, &broker);
+        command.env_clear().envs(broker.environment_for_children());
         command.env("PORT", &port).env("REACH_URL", sidecar.url()).env("REACH_TOKEN", token.expose());
         command.env("REACH_AGENT_ID", manifest.agent.id.as_str());
         let mut agent = Child::spawn(&mut command).with_context(|| format!("cannot start {:?}", self.command[0]))?;
@@ -84,21 +81,6 @@ fn settle_endpoint(manifest: &mut Manifest) -> anyhow::Result<Url> {
     Ok(endpoint)
 }
 
-/// Whoever holds the NATS credentials is an operator, and an agent must not be.
-fn withhold_credentials(command: &mut Command, broker: &Broker) {
-    let secrets = broker.secrets();
-    for (name, value) in env::vars_os() {
-        let (label, value) = (name.to_string_lossy(), value.to_string_lossy());
-        // A very short password would match by chance, and take PATH with it.
-        let holds = |secret: &String| {
-            if secret.len() < 8 { value == *secret && label.contains("NATS") } else { value.contains(secret) }
-        };
-        if label.starts_with("REACH_NATS") || label == "REACH_TOKEN_FILE" || secrets.iter().any(holds) {
-            command.env_remove(&name);
-        }
-    }
-}
-
 async fn register_once_listening(sidecar: &Sidecar, manifest: Manifest, endpoint: &Url) -> anyhow::Result<()> {
     let address =
         format!("{}:{}", endpoint.host_str().unwrap_or_default(), endpoint.port_or_known_default().unwrap_or_default());
@@ -122,8 +104,7 @@ async fn register_once_listening(sidecar: &Sidecar, manifest: Manifest, endpoint
     }
 }
 
-/// As a shell would report it.
 fn exit_code_of(status: ExitStatus) -> ExitCode {
     tracing::info!(%status, "the agent exited");
-    ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+    ExitCode::from(host::exit_code(status) as u8)
 }

@@ -16,6 +16,7 @@ use super::{manifest_file, options::Place};
 use crate::{
     access::{AllowedEndpoint, EndpointPolicy},
     bus::Broker,
+    node::Limits,
     sidecar::{Listeners, Settings, Sidecar},
     telemetry::logs::LogOptions,
 };
@@ -50,6 +51,12 @@ pub struct SidecarOptions {
     /// Room for the mesh's tasks: half for records, half for large bodies [default: 8GiB, or less on a small disk]
     #[arg(long, env = "REACH_MAX_STORAGE", value_name = "SIZE")]
     max_storage: Option<ByteSize>,
+    /// How long ended jobs are kept, with their logs and artifacts. Use one value in a mesh
+    #[arg(long, env = "REACH_JOB_RETENTION", value_name = "DURATION", default_value = "30d")]
+    job_retention: Seconds,
+    /// Room for the mesh's bundles, logs and artifacts [default: 32GiB, or less on a small disk]
+    #[arg(long, env = "REACH_MAX_JOB_STORAGE", value_name = "SIZE")]
+    max_job_storage: Option<ByteSize>,
     /// How long calls in flight may take to finish after SIGTERM. A second signal stops at once
     #[arg(long, env = "REACH_SHUTDOWN_TIMEOUT", value_name = "DURATION", default_value = "30s")]
     shutdown_timeout: Seconds,
@@ -94,10 +101,14 @@ impl SidecarOptions {
             broker,
             policy: EndpointPolicy(self.allow_endpoint.clone()),
             require_token: self.require_token,
-            busy_poll: self.busy_poll.0,
             retention: self.retention.0,
-            max_storage: self.max_storage.map(|size| size.as_u64().max(1 << 20)),
-            max_body: self.max_body.as_u64().min(u32::MAX.into()) as usize,
+            job_retention: self.job_retention.0,
+            limits: Limits {
+                busy_poll: self.busy_poll.0,
+                max_storage: self.max_storage.map(|size| size.as_u64().max(1 << 20)),
+                max_job_storage: self.max_job_storage.map(|size| size.as_u64().max(1 << 20)),
+                max_body: self.max_body.as_u64().min(u32::MAX.into()) as usize,
+            },
         };
         let data_dir = place.data_dir()?;
         let mut sidecar = Sidecar::join(settings, prepared.listeners, &data_dir).await?;

@@ -2,11 +2,10 @@
 
 use std::{process::ExitCode, time::Duration};
 
-use reach_client::Client;
 use reach_schemas::{Rating, Seconds, TaskId, TaskPage, TaskStatus, TaskView, TasksQuery};
 
 use super::{
-    options::{ClientOptions, Place},
+    options::{ClientOptions, Place, gather_pages},
     output,
 };
 
@@ -54,10 +53,13 @@ impl Task {
         let (client, as_json) = (self.client.client(place)?, self.client.json);
         let shown = match self.action {
             Action::List { status, limit, cursor } => {
-                let page = output::or_json_error(
-                    list(&client, TasksQuery { status, cursor, ..Default::default() }, limit).await,
-                    as_json,
-                )?;
+                let fetch = async |limit, cursor| {
+                    let page =
+                        client.tasks(&TasksQuery { status, cursor, limit: Some(limit), ..Default::default() }).await?;
+                    Ok((page.tasks, page.next_cursor))
+                };
+                let (tasks, next_cursor) = output::or_json_error(gather_pages(limit, cursor, fetch).await, as_json)?;
+                let page = TaskPage { tasks, next_cursor };
                 return print_page(&page, as_json).map(|()| ExitCode::SUCCESS);
             }
             Action::Wait { id, timeout } => {
@@ -77,19 +79,6 @@ impl Task {
         };
         let task = output::or_json_error(shown, as_json)?;
         if as_json { output::json(&task) } else { print_task(&task) }.map(|()| ExitCode::SUCCESS)
-    }
-}
-
-async fn list(client: &Client, mut query: TasksQuery, limit: usize) -> reach_client::Result<TaskPage> {
-    let mut tasks = Vec::new();
-    loop {
-        query.limit = Some(limit - tasks.len());
-        let page = client.tasks(&query).await?;
-        tasks.extend(page.tasks);
-        if tasks.len() >= limit || page.next_cursor.is_none() {
-            return Ok(TaskPage { tasks, next_cursor: page.next_cursor });
-        }
-        query.cursor = page.next_cursor;
     }
 }
 
@@ -138,12 +127,7 @@ fn print_task(task: &TaskView) -> anyhow::Result<()> {
         ("reply", task.reply.as_ref().map(ToString::to_string)),
         ("error", task.error.clone().map(|error| reach_client::Error::Refused(error).to_string())),
     ];
-    let mut lines = fields
-        .into_iter()
-        .chain(setbacks)
-        .chain(outcome)
-        .filter_map(|(name, value)| Some(format!("{name:<11} {}", value?)));
-    lines.try_for_each(|line| output::line(output::plain(&line)))
+    output::fields(fields.into_iter().chain(setbacks).chain(outcome))
 }
 
 fn print_outcome(task: &TaskView, as_json: bool) -> anyhow::Result<ExitCode> {

@@ -15,7 +15,7 @@ use super::{
 pub struct Trace {
     /// The trace_id of a reply or an error, or from `reach calls`
     id: TraceId,
-    /// Stop every call and task of the tree
+    /// Stop every call, task and job of the tree
     #[arg(long, env = "REACH_CANCEL", value_parser = FalseyValueParser::new())]
     cancel: bool,
     #[command(flatten)]
@@ -46,7 +46,8 @@ fn print(tree: &Tree) -> anyhow::Result<()> {
             .first()
             .and_then(|first| call.started_at.0.duration_since(first.started_at.0).ok())
             .unwrap_or_default();
-        let name = format!("{}{} → {}", "  ".repeat(depth.min(16)), call.sender, output::or_dash(call.agent.as_ref()));
+        let target = call.job_id.map_or(output::or_dash(call.agent.as_ref()), |id| format!("job {id}"));
+        let name = format!("{}{} → {target}", "  ".repeat(depth.min(16)), call.sender);
         let (start, took) = (format!("+{} ms", start.as_millis()), output::milliseconds(call.duration_ms));
         rows.push([name, output::or_dash(call.capability.as_ref()), start, took, output::outcome(call)]);
         to_do.extend(children.remove(&Some(&call.call_id)).into_iter().flatten().rev().map(|child| (child, depth + 1)));

@@ -2,13 +2,11 @@
 //!
 //! All of it sleeps while no queue holds anything.
 
-mod duty;
 mod sweeper;
 mod worker;
 
 use std::{sync::Arc, time::Duration};
 
-use duty::Duties;
 use foldhash::{HashMap, HashSet};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
@@ -21,6 +19,8 @@ use tokio::{
 use crate::{
     bus::{BusError, Change, Notices, ServerTime},
     hosting::Hosting,
+    jobs::Jobs,
+    ledger::Duties,
     registry::{InstanceId, Presence, parse_lease_key},
     routing::Router,
     tasks::{NOTICE_INTERVAL, SHARDS, WORK, shard_of},
@@ -62,7 +62,7 @@ impl Waiting {
 }
 
 impl Dispatcher {
-    pub async fn start(router: Arc<Router>, hosting: Arc<Hosting>, retention: Duration) -> Result<Arc<Self>, BusError> {
+    pub async fn start(router: Arc<Router>, hosting: Arc<Hosting>) -> Result<Arc<Self>, BusError> {
         let notices = router.bus.notices(WORK).await?;
         let (backlog, has_backlog, workers, watched) = Default::default();
         let duties = Duties::new(&router.bus);
@@ -71,7 +71,6 @@ impl Dispatcher {
         tokio::spawn(dispatcher.clone().listen(notices));
         tokio::spawn(dispatcher.clone().survey_while_needed());
         tokio::spawn(dispatcher.clone().sweep_while_needed());
-        tokio::spawn(dispatcher.clone().remove_old_tasks(retention));
         Ok(dispatcher)
     }
 
@@ -170,8 +169,8 @@ impl Dispatcher {
         Ok(())
     }
 
-    async fn remove_old_tasks(self: Arc<Self>, retention: Duration) {
-        let interval = (retention / 10).clamp(Duration::from_millis(200), Duration::from_secs(600));
+    pub async fn remove_old_work(self: Arc<Self>, jobs: Arc<Jobs>, retention: Duration, job_retention: Duration) {
+        let interval = (retention.min(job_retention) / 10).clamp(Duration::from_millis(200), Duration::from_secs(600));
         // Soon after the start too, or a mesh that runs only for minutes at a time would never be cleaned.
         let mut pause = interval.min(Duration::from_secs(30));
         loop {
@@ -183,9 +182,10 @@ impl Dispatcher {
                     .tasks
                     .remove_older_than(retention)
                     .await
+                    .and(jobs.remove_older_than(job_retention).await)
                     .and(self.router.ranking.remove_old_figures().await)
             {
-                tracing::warn!(%error, "cannot remove old tasks; will try again");
+                tracing::warn!(%error, "cannot remove old tasks and jobs; will try again");
             }
         }
     }

@@ -80,7 +80,7 @@ impl Dispatcher {
         while self.live_instances(agent).is_empty()
             && let Some(lying) = tasks.pointer_from(shard_of(agent), Some(agent), from).await?
         {
-            let copy = &lying.pointer.record.task;
+            let copy = &lying.pointer.record.value;
             let is_forgotten = self.router.registry.directory().instances_of(agent).is_empty();
             if seen < ALWAYS_READ || is_forgotten || copy.terms.may_move || copy.is_overdue(self.router.bus.now()) {
                 self.tend(&lying).await?;
@@ -99,8 +99,8 @@ impl Dispatcher {
         let mut from = 0;
         for _ in 0..ALWAYS_READ {
             let Some(lying) = tasks.pointer_from(shard, Some(agent), from).await? else { break };
-            if lying.pointer.record.task.is_overdue(now) {
-                tasks.current(lying.pointer.record.task.id()).await?;
+            if lying.pointer.record.is_overdue(now) {
+                tasks.current(lying.pointer.record.id()).await?;
             }
             from = lying.revision + 1;
         }
@@ -116,7 +116,7 @@ impl Dispatcher {
                 tasks.discard(lying).await?;
             }
             Duty::Watch(record) | Duty::Check(record) => {
-                let (dispatcher, id) = (self.clone(), record.task.id());
+                let (dispatcher, id) = (self.clone(), record.id());
                 if self.watched.lock().insert(id) {
                     tokio::spawn(async move {
                         dispatcher.router.tasks.outlast(record, false).await;
@@ -136,12 +136,12 @@ impl Dispatcher {
 
     /// Moves the task to a live provider if it may, or fails it if its agent was forgotten. Otherwise it waits on.
     async fn find_a_future(&self, record: Record) -> Result<Option<Update>> {
-        let (tasks, registry, agent) = (&self.router.tasks, &self.router.registry, record.task.agent.clone());
+        let (tasks, registry, agent) = (&self.router.tasks, &self.router.registry, record.agent.clone());
         let is_forgotten = || registry.directory().instances_of(&agent).is_empty();
-        if record.task.terms.may_move {
+        if record.terms.may_move {
             // The payload matters only to checks that the new provider's sidecar makes again.
             let payload = Payload::new(Default::default()).await;
-            let choice = self.router.choose(&Ask::for_task(&record.task, &payload));
+            let choice = self.router.choose(&Ask::for_task(&record.value, &payload));
             if let Choice::Try(other) | Choice::Wait(other) = choice
                 && (other.instance.state(registry.now()) == AgentState::Live || is_forgotten())
             {

@@ -132,7 +132,7 @@ impl Dispatcher {
             Ok(Then::ComeBack(delay)) => ticket.hand_back(delay).await,
             failed => {
                 let error = failed.err().map(tracing::field::display);
-                tracing::debug!(task = %pointer.record.task.id(), error, "cannot handle a task; will try again");
+                tracing::debug!(task = %pointer.record.id(), error, "cannot handle a task; will try again");
                 ticket.hand_back(Duration::from_millis(500)).await;
             }
         }
@@ -146,7 +146,7 @@ impl Dispatcher {
         ticket: &Ticket,
         arrival: &mut Option<OwnedSemaphorePermit>,
     ) -> Result<Then> {
-        let (tasks, setup, task) = (&self.router.tasks, resident.setup(), &record.task);
+        let (tasks, setup, task) = (&self.router.tasks, resident.setup(), &record.value);
         let later = || retry::delay(ticket.deliveries + 2, Duration::from_secs(10));
         if let State::Queued { not_before, .. } = task.state
             && let early = not_before.since(self.router.bus.now())
@@ -223,7 +223,7 @@ impl Dispatcher {
         payload: &Payload,
         refusal: Error,
     ) -> Result<Then> {
-        let task = &record.task;
+        let task = &record.value;
         match self.router.choose(&Ask { tried: &[resident.id], ..Ask::for_task(task, payload) }) {
             Choice::Try(other) if refusal.code != ErrorCode::PayloadInvalid => {
                 if *other.instance.agent() == task.agent {

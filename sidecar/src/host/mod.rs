@@ -2,6 +2,8 @@
 
 mod child;
 pub mod files;
+mod supervised;
+mod supervisor;
 
 use std::{
     fs, io,
@@ -10,6 +12,8 @@ use std::{
 
 pub use child::Child;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+pub use supervised::{Finish, Plan, SUPERVISE};
+pub use supervisor::{exit_code, supervise};
 
 use crate::digest::digest;
 

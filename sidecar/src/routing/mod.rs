@@ -91,7 +91,7 @@ impl Router {
             if let Some(terms) = terms {
                 journey.may_have_run |= error.delivered != Delivered::No;
                 match Box::pin(self.tasks.load(terms.id)).await {
-                    Ok(Some(record)) if !record.task.was_only_refused() => {
+                    Ok(Some(record)) if !record.was_only_refused() => {
                         return Box::pin(self.follow(call, terms, !journey.may_have_run, journey)).await;
                     }
                     // Sending it again is safe now, since its record would stop a second run.
@@ -235,6 +235,11 @@ impl Router {
                 .unwrap_or_else(|_| Err(remote::late(parcel.agent, Delivered::Unknown))),
         };
         Ok((response?, None))
+    }
+
+    /// Stores what is still waiting to be written, ahead of an exit.
+    pub async fn flush(&self) {
+        tokio::join!(self.tasks.flush(), self.log.flush(), self.ranking.share(), self.bus.flush());
     }
 
     /// Takes the instances of a sidecar out of discovery if it does not answer.

@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{Ask, Candidate, Choice, Journey, Routed, Router};
 use crate::{
+    access::Sender,
     bus::BusError,
     call::{Answer, Call},
     registry,
@@ -46,16 +47,16 @@ impl Router {
                         .await
                         .ok()
                         .flatten()
-                        .filter(|record| !record.task.was_only_refused())
+                        .filter(|record| !record.was_only_refused())
                         .ok_or(refusal)?,
                 ),
             };
             match found {
-                Submitted::New(record) => Ok((record.task, false)),
+                Submitted::New(record) => Ok((record.value, false)),
                 Submitted::Repeat(record) => {
                     let record = Box::pin(self.join(record, terms, true)).await?;
                     Ok((
-                        Box::pin(self.tasks.secure(record, &call.payload.bytes)).await?.ok_or_else(not_found)?.task,
+                        Box::pin(self.tasks.secure(record, &call.payload.bytes)).await?.ok_or_else(not_found)?.value,
                         true,
                     ))
                 }
@@ -101,8 +102,8 @@ impl Router {
     }
 
     /// A callback needs an agent to go to.
-    pub async fn check_callback(&self, call: &Call) -> Result<()> {
-        let Some(sender) = &call.envelope.sender.id else {
+    pub async fn check_callback(&self, sender: &Sender) -> Result<()> {
+        let Some(sender) = &sender.id else {
             return Err(ErrorCode::BadRequest
                 .because("A callback goes to the sender's own endpoint: set `sender`, or use its token."));
         };
@@ -115,7 +116,7 @@ impl Router {
     }
 
     async fn join(&self, record: Record, terms: &Terms, is_repeat: bool) -> Result<Record> {
-        if !is_repeat && record.task.terms.fingerprint == terms.fingerprint {
+        if !is_repeat && record.terms.fingerprint == terms.fingerprint {
             return Ok(record);
         }
         self.tasks.repeat(record, terms).await.inspect(|_| self.metrics.count_deduplicated())
@@ -139,8 +140,8 @@ impl Router {
                 Err(_) => sleep(Duration::from_millis(100)).await,
             }
         };
-        let is_replay = is_repeat && !record.task.was_only_refused();
-        let mut task = self.join(record, terms, is_repeat).await?.task;
+        let is_replay = is_repeat && !record.was_only_refused();
+        let mut task = self.join(record, terms, is_repeat).await?.value;
         let has_answer = |task: &Task| {
             task.is_settled() || (call.takes_stream && task.status() == TaskStatus::Running && task.output.is_some())
         };

@@ -1,14 +1,15 @@
-//! The right to run a task: taken by compare-and-set, renewed while it runs, and lost only by falling silent.
+//! One run of a task, from its claim to its stored end.
 
 use std::{pin::Pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use reach_schemas::{Delivered, ErrorCode, TaskStatus};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::sleep;
 
-use super::{Content, Ending, Outcome, Record, State, Task, Tasks, Update, result_lost};
+use super::{Content, Ending, Outcome, Record, Task, Tasks, Update, result_lost};
 use crate::{
     bus::{BusError, ServerTime},
+    ledger::{Vigil, Work, pause_after_renewal},
     retry::Backoff,
     telemetry::Written,
 };
@@ -17,10 +18,7 @@ use crate::{
 const FIRST_RENEWAL: Duration = Duration::from_secs(1);
 const RENEWAL_INTERVAL: Duration = Duration::from_millis(1500);
 
-/// A claim is dead once this many looks in a row, a second apart, were answered at once and showed no renewal.
-/// Counting looks and not time keeps an outage or a pause of the broker from passing for the holder's death.
 const LOOKS_UNTIL_DEAD: u32 = 6;
-const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Claim {
     tasks: Arc<Tasks>,
@@ -44,7 +42,7 @@ impl Tasks {
     pub async fn start(self: &Arc<Self>, task: Task, payload: Bytes) -> Result<Option<Claim>, BusError> {
         let token = rand::random();
         let Some(running) = task.claimed(token, None) else { return Ok(None) };
-        let record = self.write(running, 0).await?;
+        let record = self.records.write(running, 0).await?;
         Ok(record.map(|record| Claim {
             tasks: self.clone(),
             record,
@@ -58,8 +56,8 @@ impl Tasks {
     /// Claims the queued task exactly as `record` shows it. `None` if it has changed since.
     pub async fn claim(self: &Arc<Self>, record: Record, pointer: u64) -> Result<Option<Claim>, BusError> {
         let token = rand::random();
-        let Some(running) = record.task.claimed(token, Some(pointer)) else { return Ok(None) };
-        let record = self.write(running, record.revision).await?;
+        let Some(running) = record.value.claimed(token, Some(pointer)) else { return Ok(None) };
+        let record = self.records.write(running, record.revision).await?;
         Ok(record.map(|record| Claim {
             tasks: self.clone(),
             record,
@@ -73,65 +71,23 @@ impl Tasks {
     /// Waits until the run that `record` shows is over, and ends it if its holder has died.
     /// With `until_alive` it also stops at the holder's first sign of life, and only then returns true.
     pub async fn outlast(&self, record: Record, until_alive: bool) -> bool {
-        let State::Running { claim, beats: mut last_beats } = record.task.state else { return false };
-        let (id, mut silent_looks) = (record.task.id(), 0);
-        let Ok(mut changes) = self.bus.notices(&super::records::topic(id)).await else { return false };
-        loop {
-            let (link, was_told) = (self.bus.link(), timeout(LOOK_INTERVAL, changes.next()).await.is_ok());
-            let asked = Instant::now();
-            let record = match self.load(id).await {
-                Ok(Some(record)) if record.task.is_held_by(claim) => record,
-                Ok(_) => return false,
-                Err(_) => {
-                    silent_looks = 0;
-                    continue;
-                }
-            };
-            let State::Running { beats, .. } = record.task.state else { return false };
-            if until_alive && beats > last_beats {
-                return true;
-            }
-            let was_clear =
-                asked.elapsed() < LOOK_INTERVAL && link.connected && link.reconnects == self.bus.link().reconnects;
-            silent_looks = if beats == last_beats && was_clear && !was_told { silent_looks + 1 } else { 0 };
-            last_beats = beats;
-            if silent_looks >= LOOKS_UNTIL_DEAD {
-                let message = format!(
-                    "The sidecar of \"{}\" stopped during the run. Retry the task if it is safe to.",
-                    record.task.agent
-                );
-                let lost = Ending::cut_short(&ErrorCode::ConnectionLost.because(message).delivered(Delivered::Unknown));
-                let is_still_silent =
-                    |task: &Task| matches!(task.state, State::Running { beats: now, .. } if now == beats);
-                let _ = self
-                    .change(record, |task, now| is_still_silent(&task).then_some(task)?.ended(claim, lost.clone(), now))
-                    .await;
-                return false;
-            }
-        }
-    }
-
-    /// Runs `write` until the broker has taken it or has refused it for good.
-    pub(super) async fn insist<T, F: Future<Output = Result<T, BusError>>>(
-        &self,
-        write: impl Fn() -> F,
-    ) -> Result<T, BusError> {
-        let mut backoff = None;
-        loop {
-            match write().await {
-                Err(final_refusal @ (BusError::Full | BusError::TooLarge(_))) => return Err(final_refusal),
-                Err(_) => {
-                    sleep(backoff.get_or_insert_with(|| Backoff::up_to(Duration::from_millis(500))).next_delay()).await
-                }
-                done => return done,
-            }
-        }
+        let record = match self.records.keep_vigil(&record, LOOKS_UNTIL_DEAD, until_alive).await {
+            Vigil::Dead(record) => record,
+            other => return matches!(other, Vigil::Alive),
+        };
+        let message =
+            format!("The sidecar of \"{}\" stopped during the run. Retry the task if it is safe to.", record.agent);
+        let lost = Ending::cut_short(&ErrorCode::ConnectionLost.because(message).delivered(Delivered::Unknown));
+        let silent = record.pulse();
+        let ended = |task: Task, now| (task.pulse() == silent).then_some(task)?.ended(silent?.claim, lost.clone(), now);
+        let _ = self.change(record, ended).await;
+        false
     }
 }
 
 impl Claim {
     pub fn task(&self) -> &Task {
-        &self.record.task
+        &self.record.value
     }
 
     pub fn token(&self) -> u64 {
@@ -153,13 +109,7 @@ impl Claim {
 
     async fn keep_renewing(&mut self) {
         let token = self.token;
-        loop {
-            // An outage never ends a run: nobody can take the claim during one either.
-            let pause = match timeout(RENEWAL_INTERVAL, self.store(|task, _| task.renewed(token))).await {
-                Ok(Ok(false)) => return,
-                Ok(Ok(true)) => RENEWAL_INTERVAL,
-                _ => Duration::from_millis(200),
-            };
+        while let Some(pause) = pause_after_renewal(self.store(|task, _| task.renewed(token)), RENEWAL_INTERVAL).await {
             if self.pointer.is_none() && self.secure().await.is_ok() {
                 continue;
             }
@@ -179,7 +129,7 @@ impl Claim {
 
     async fn store_payload(&mut self) -> Result<(), BusError> {
         if let Some(payload) = &self.unstored_payload {
-            self.payload = Some(self.tasks.store_payload(self.record.task.id(), payload).await?);
+            self.payload = Some(self.tasks.store_payload(self.record.id(), payload).await?);
             self.unstored_payload = None;
         }
         Ok(())
@@ -205,7 +155,7 @@ impl Claim {
         let mut backoff = None;
         loop {
             match self.try_to_end(&ending).await {
-                Ok(listed) => return Ended { task: self.record.task, listed },
+                Ok(listed) => return Ended { task: self.record.value, listed },
                 Err(cause @ (BusError::Full | BusError::TooLarge(_))) => {
                     (self.unstored_payload, self.payload) = (None, None);
                     if matches!(ending, Ending::Final(Outcome::Answered(..))) {
@@ -226,18 +176,18 @@ impl Claim {
             (self.token, matches!(ending, Ending::Final(Outcome::Answered(_, Content::Blob(_)))));
         self.store(|task, now| task.ended(token, ending.clone(), now)).await?;
         // This also follows a write that seemed to fail and did not. Doing it twice is harmless.
-        match self.record.task.status() {
+        match self.record.status() {
             TaskStatus::Running => Ok(None),
             // Whoever cancelled it has seen to the rest.
             TaskStatus::Cancelled if !matches!(ending, Ending::Final(Outcome::Cancelled)) => Ok(None),
             TaskStatus::Queued if self.pointer.is_some() => {
-                self.tasks.announce(&self.record.task).await;
+                self.tasks.announce(&self.record.value).await;
                 Ok(None)
             }
             TaskStatus::Queued => Box::pin(self.tasks.enqueue(&self.record)).await.map(|_| None),
             _ => self
                 .tasks
-                .conclude(&self.record.task, self.pointer.is_some() || is_streamed || self.record.task.output.is_some())
+                .conclude(&self.record.value, self.pointer.is_some() || is_streamed || self.record.output.is_some())
                 .await
                 .map(Some),
         }

@@ -7,8 +7,11 @@ use futures_util::stream;
 use reach_schemas::{Delivered, ErrorCode, Result, TaskStatus};
 use tokio::time::sleep;
 
-use super::{Content, Outcome, State, Task, Tasks, blobs::Reader, records::Watch};
-use crate::call::{Answer, Body};
+use super::{Content, Outcome, State, Task, Tasks, records::Watch};
+use crate::{
+    call::{Answer, Body},
+    ledger::Reader,
+};
 
 /// How far a follower has come. Each attempt has its own output, which starts at 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -72,7 +75,7 @@ impl Follower {
         let (tasks, id, offset) = (&self.tasks, self.task.id(), self.position.offset);
         let reading = async {
             let Some((_, blob)) = self.task.output.as_deref() else { return std::future::pending().await };
-            let reader = self.reader.get_or_insert_with(|| tasks.reader(id, blob, offset));
+            let reader = self.reader.get_or_insert_with(|| tasks.blobs.reader(id, blob, offset));
             loop {
                 match reader.next().await {
                     Err(outage) if outage.code == ErrorCode::BrokerUnavailable => {
@@ -97,10 +100,10 @@ impl Follower {
                 return Ok((offset < whole.len() as u64).then(|| whole.slice(offset as usize..)));
             }
             (State::Settled { outcome: Outcome::Answered(_, Content::Blob(blob)), .. }, _) => *blob,
-            (_, Some((_, broken_off))) => self.tasks.measure(id, broken_off).await?,
+            (_, Some((_, broken_off))) => self.tasks.blobs.measure(id, broken_off).await?,
             _ => return Ok(None),
         };
-        self.reader.get_or_insert_with(|| self.tasks.reader(id, &blob, offset)).next_within(blob.length).await
+        self.reader.get_or_insert_with(|| self.tasks.blobs.reader(id, &blob, offset)).next_within(blob.length).await
     }
 
     /// The answer that the running attempt is streaming. It ends cleanly only once it is the task's stored result.

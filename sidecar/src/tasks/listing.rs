@@ -87,7 +87,7 @@ impl Tasks {
             };
             examined += entries.len().max(1);
             let load = async |(id, generation)| {
-                Ok(self.current(id).await?.map(|record| record.task).filter(|task| task.generation == generation))
+                Ok(self.current(id).await?.map(|record| record.value).filter(|task| task.generation == generation))
             };
             let found: Result<Vec<_>> = stream::iter(entries).map(load).buffered(4).try_collect().await;
             let fits = |task: &Task| {
@@ -109,7 +109,7 @@ impl Tasks {
         let Some(lying) = self.pointer_from(shard, None, from).await? else {
             return Ok((Vec::new(), Some(Cursor::Queue { shard: shard + 1, from: 0 })));
         };
-        let task = &lying.pointer.record.task;
+        let task = &lying.pointer.record.value;
         let is_wanted = wanted.owner.is_none() || wanted.owner == verified_name(task.owner());
         Ok((
             Vec::from_iter(is_wanted.then_some((task.id(), task.generation))),

@@ -1,6 +1,7 @@
 //! Recorded calls: their records, queues, claims and results. docs/architecture.md has the rules that keep them safe.
 
 mod blobs;
+mod callback;
 mod claim;
 mod events;
 mod listing;
@@ -8,13 +9,13 @@ mod output;
 mod queue;
 mod records;
 mod retention;
-mod room;
 mod task;
 mod view;
 
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
+pub use callback::Callback;
 pub use claim::{Claim, Ended};
 pub use events::{Event, Follower, Position};
 use foldhash::HashSet;
@@ -24,18 +25,15 @@ use parking_lot::Mutex;
 pub use queue::{Duty, Lying, NOTICE_INTERVAL, Pointer, SHARDS, WORK, shard_of};
 use reach_schemas::{AgentId, ErrorCode, RequestId, Result, TaskId};
 pub use records::{Record, Update, not_found};
-use room::Bounded;
 pub use task::*;
 use tokio::time::Instant;
 
 use crate::{
-    access::{Sender, Tokens, Trust},
+    access::{Sender, Tokens},
     bus::{Bus, BusError, Capacity, Kind, Store, StoreSpec},
-    call::{Context, Envelope},
     digest::digest,
-    stored::to_json,
+    ledger::{Ledger, Shelf},
     telemetry::{CallLog, Journal, Metrics, Written},
-    work::sized_work,
 };
 
 pub const DEFAULT_EXPIRY: Duration = Duration::from_secs(86_400);
@@ -49,8 +47,8 @@ pub struct Tasks {
     tokens: Arc<Tokens>,
     metrics: Arc<Metrics>,
     log: Arc<CallLog>,
-    records: Bounded,
-    blobs: Bounded,
+    records: Ledger<Task>,
+    blobs: Shelf,
     queues: [Store; SHARDS],
     /// Each settled task and its generation, under its status and owner.
     settled: Arc<Journal<(TaskId, u32)>>,
@@ -74,14 +72,14 @@ impl Tasks {
     ) -> Arc<Self> {
         let capacity =
             max_storage.map_or(Capacity::Preferably(DEFAULT_STORAGE / 2), |bytes| Capacity::Exactly(bytes / 2));
-        let bounded = |name, kind| Bounded::new(Store::new(bus, StoreSpec { capacity, ..StoreSpec::new(name, kind) }));
+        let bounded = |name, kind| Store::new(bus, StoreSpec { capacity, ..StoreSpec::new(name, kind) });
         Arc::new(Self {
             bus: bus.clone(),
             tokens,
             metrics,
             log,
-            records: bounded("tasks", Kind::Bucket),
-            blobs: bounded("blobs", Kind::Shelf),
+            records: Ledger::new(bounded("tasks", Kind::Bucket)),
+            blobs: Shelf::new(bounded("blobs", Kind::Shelf)),
             queues: std::array::from_fn(|shard| Store::new(bus, StoreSpec::new(format!("queue{shard}"), Kind::Queue))),
             settled: Journal::start(Store::new(bus, StoreSpec::new("settled", Kind::Shelf)), Duration::from_millis(20)),
             announced: Mutex::new((Instant::now(), HashSet::default())),
@@ -92,9 +90,15 @@ impl Tasks {
         &self.bus
     }
 
+    /// Creates the stores that have a size, if they are missing.
+    pub async fn reserve_storage(&self) -> Result<(), BusError> {
+        self.records.store().open().await?;
+        self.blobs.store().open().await.map(drop)
+    }
+
     /// How full the fuller of its stores is, from 0 to 1.
     pub async fn fill(&self) -> f64 {
-        let (records, blobs) = tokio::join!(self.records.fill(), self.blobs.fill());
+        let (records, blobs) = tokio::join!(self.records.room.fill(), self.blobs.room.fill());
         records.max(blobs)
     }
 
@@ -114,9 +118,9 @@ impl Tasks {
     pub async fn submit(&self, mut task: Task, payload: &Bytes) -> Result<Submitted, BusError> {
         let id = task.id();
         let content = task.payload.insert(self.store_payload(id, payload).await?).clone();
-        let written = self.write(task, 0).await?;
+        let written = self.records.write(task, 0).await?;
         if let (None, Content::Blob(needless)) = (&written, content) {
-            Box::pin(self.blobs.store.purge_key(&blobs::blob_key(id, needless.name))).await?;
+            Box::pin(self.blobs.store().purge_key(&needless.key(id))).await?;
         }
         match written {
             Some(record) => self.enqueue(&record).await.map(|_| Submitted::New(record)),
@@ -126,7 +130,7 @@ impl Tasks {
 
     /// Checks that a call which found a record under its key is the same call, and revives one that was only refused.
     pub async fn repeat(&self, record: Record, terms: &Terms) -> Result<Record> {
-        if record.task.terms.fingerprint != terms.fingerprint {
+        if record.terms.fingerprint != terms.fingerprint {
             let message = "This request_id was already used for a call with another target, capability or payload. \
                 Use a new request_id for a new call.";
             return Err(ErrorCode::RequestIdConflict.because(message));
@@ -150,48 +154,9 @@ impl Tasks {
 
     /// What must be stored before a settled task's pointer may go. Doing it twice is harmless.
     async fn follow_up(&self, task: &Task) -> Result<Written, BusError> {
-        if let (true, Some(sender)) = (task.terms.callback, &task.envelope.sender.id) {
-            Box::pin(self.submit_callback(task, sender)).await?;
+        if task.terms.callback {
+            Box::pin(self.call_back(task)).await?;
         }
         Ok(self.index(task))
-    }
-
-    /// A callback is a task like any other, so it waits for the sender and survives restarts.
-    async fn submit_callback(&self, task: &Task, to: &AgentId) -> Result<(), BusError> {
-        let id = TaskId(digest(&[&task.id().0.to_be_bytes(), &task.generation.to_be_bytes()]));
-        if let Some(existing) = self.load(id).await? {
-            let has_started = existing.task.attempts > 0 || existing.task.is_settled();
-            return if has_started { Ok(()) } else { self.enqueue(&existing).await.map(drop) };
-        }
-        let view = match self.view(task).await {
-            Err(passing) if passing.retryable => return Err(BusError::NoAnswer),
-            view => view.unwrap_or_else(|_| task.summary()),
-        };
-        let size = view.reply.as_ref().map_or(0, |reply| reply.get().len());
-        let payload = sized_work(size, move || to_json(&view)).await.into();
-        let trust = if self.tokens.is_protected(&task.agent) { Trust::Agent } else { Trust::Unverified };
-        let envelope = Envelope {
-            call: Envelope::new_call_id(),
-            context: Context { parent: Some(task.envelope.call), deadline: None, ..task.envelope.context.clone() },
-            sender: Sender { id: Some(task.agent.clone()), trust },
-            content_type: Some("application/json".into()),
-            ..Envelope::clone(&task.envelope)
-        };
-        let terms = Terms {
-            id,
-            fingerprint: 0,
-            may_move: false,
-            callback: false,
-            run_timeout: None,
-            expires_in: DEFAULT_EXPIRY,
-            max_attempts: DEFAULT_MAX_ATTEMPTS,
-        };
-        let mut callback = Task::new(terms, envelope, to.clone(), None, self.bus.now());
-        callback.result_for = Some(task.envelope.sender.clone());
-        match self.submit(callback.clone(), &payload).await {
-            // The sender can still fetch a result that there is no room to copy.
-            Err(BusError::Full) => self.submit(callback, &to_json(&task.summary()).into()).await.map(drop),
-            submitted => submitted.map(drop),
-        }
     }
 }

@@ -7,10 +7,11 @@ use futures_util::{Stream, StreamExt, stream};
 use reach_schemas::{Delivered, ErrorCode, Result, TaskId};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Blob, Content, Outcome, Task, Tasks, room::Purpose};
+use super::{Content, Outcome, Task, Tasks};
 use crate::{
     bus::BusError,
     call::{Answer, AnswerHead, Body},
+    ledger::{Blob, Purpose, insist},
 };
 
 /// Many servers send even a short answer without a length. One that is complete by then is not a stream.
@@ -69,21 +70,21 @@ impl Tasks {
         limit: usize,
         on_stream: impl FnOnce(),
     ) -> Result<Outcome> {
-        let (mut blob, mut on_stream) = (Blob { name: rand::random(), first_revision: 0, length: 0 }, Some(on_stream));
+        let (mut blob, mut on_stream) = (Blob::fresh(), Some(on_stream));
         while let Some(chunk) = chunks.next().await.transpose()? {
             if blob.length as usize + chunk.len() > limit {
                 return Ok(result_lost(format_args!("it is larger than the limit of {limit} bytes")));
             }
             let writing = || async {
-                self.blobs.check_room(chunk.len(), Purpose::Result).await?;
-                self.append(id, blob, &chunk).await
+                self.blobs.room.check_room(chunk.len(), Purpose::Result).await?;
+                self.blobs.append(id, blob, &chunk).await
             };
-            match self.insist(writing).await {
+            match insist(writing).await {
                 Ok(longer) => blob = longer,
                 Err(cause) => return Ok(result_lost(cause)),
             }
             if let Some(on_stream) = on_stream.take() {
-                let _ = self.insist(|| self.show_output(id, claim, &head, blob)).await;
+                let _ = insist(|| self.show_output(id, claim, &head, blob)).await;
                 on_stream();
             }
         }
@@ -96,14 +97,14 @@ impl Tasks {
             task.is_held_by(claim).then(|| Task { output: Some(Box::new((head.clone(), blob))), ..task })
         };
         if let Some(record) = self.store_change(record, showing).await?.record() {
-            self.announce(&record.task).await;
+            self.announce(&record.value).await;
         }
         Ok(())
     }
 
     /// The outcome that keeps a whole answer, or that says it could not be kept.
     pub async fn keep_answer(&self, id: TaskId, head: AnswerHead, body: &Bytes) -> Outcome {
-        match self.insist(|| self.store_result(id, body)).await {
+        match insist(|| self.store_result(id, body)).await {
             Ok(content) => Outcome::Answered(head, content),
             Err(cause) => result_lost(cause),
         }

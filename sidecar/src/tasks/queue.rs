@@ -10,10 +10,11 @@ use reach_schemas::AgentId;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::{Content, Record, State, Task, Tasks, Update, records::behind};
+use super::{Content, Record, State, Task, Tasks, Update};
 use crate::{
     bus::{BusError, Puller, ServerTime, Store, key_token, name_in_key},
     digest::digest,
+    ledger::behind,
     stored,
     telemetry::Written,
 };
@@ -73,10 +74,10 @@ impl Tasks {
     /// Publishes a pointer, and returns its revision.
     pub(super) async fn enqueue(&self, record: &Record) -> Result<u64, BusError> {
         let mut pointer = Pointer { record: record.clone(), is_whole: true };
-        if matches!(&record.task.payload, Some(Content::Inline(payload)) if payload.len() > LARGEST_CARRIED) {
-            (pointer.record.task.payload, pointer.is_whole) = (None, false);
+        if matches!(&record.payload, Some(Content::Inline(payload)) if payload.len() > LARGEST_CARRIED) {
+            (pointer.record.value.payload, pointer.is_whole) = (None, false);
         }
-        let agent = &record.task.agent;
+        let agent = &record.agent;
         let revision = self.queue_of(agent).put(&key_token(agent.as_str()), stored::pack(&pointer)).await?;
         if self.is_notice_due(agent) {
             Box::pin(self.bus.announce(WORK, Bytes::copy_from_slice(agent.as_str().as_bytes()))).await;
@@ -99,7 +100,7 @@ impl Tasks {
 
     /// The agents of a shard that have pointers, and how many; and when its oldest was published.
     pub async fn depths(&self, shard: usize) -> Result<(Vec<(AgentId, u64)>, Option<ServerTime>), BusError> {
-        let counts = self.queues[shard].counts().await?.into_iter();
+        let counts = self.queues[shard].counts(">").await?.into_iter();
         let depths: Vec<_> = counts.filter_map(|(key, count)| Some((name_in_key(&key).parse().ok()?, count))).collect();
         let oldest = if depths.is_empty() { None } else { self.queues[shard].next(0, ">").await? };
         Ok((depths, oldest.map(|oldest| oldest.time)))
@@ -123,7 +124,7 @@ impl Tasks {
     }
 
     pub async fn discard(&self, lying: &Lying) -> Result<(), BusError> {
-        self.queue_of(&lying.pointer.record.task.agent).remove(lying.revision).await
+        self.queue_of(&lying.pointer.record.agent).remove(lying.revision).await
     }
 
     /// Finishes whatever the pointer's last holder may have left undone, and says what remains.
@@ -131,7 +132,7 @@ impl Tasks {
     /// With `trust_copy`, a queued task is offered without a read. The claim then fails if the copy was stale.
     pub async fn duty(&self, pointer: &Pointer, revision: u64, trust_copy: bool) -> Result<Duty, BusError> {
         let copy = &pointer.record;
-        let is_fresh = matches!(copy.task.state, State::Queued { .. }) && !copy.task.is_overdue(self.bus.now());
+        let is_fresh = matches!(copy.state, State::Queued { .. }) && !copy.is_overdue(self.bus.now());
         if trust_copy && pointer.is_whole && is_fresh {
             return Ok(Duty::Offer(copy.clone()));
         }
@@ -139,12 +140,12 @@ impl Tasks {
     }
 
     async fn duty_by_record(&self, copy: &Record, revision: u64) -> Result<Duty, BusError> {
-        let Some(record) = self.current(copy.task.id()).await? else { return Ok(Duty::Discard(Written::needless())) };
-        let task = &record.task;
+        let Some(record) = self.current(copy.id()).await? else { return Ok(Duty::Discard(Written::needless())) };
+        let task = &record.value;
         Ok(match task.state {
             _ if record.revision < copy.revision => return Err(behind()),
             State::Settled { .. } => Duty::Discard(self.follow_up(task).await?),
-            _ if task.generation != copy.task.generation => {
+            _ if task.generation != copy.generation => {
                 self.enqueue(&record).await?;
                 Duty::Discard(Written::needless())
             }
@@ -156,9 +157,9 @@ impl Tasks {
 
     /// Makes sure that an unsettled task will finish: stores its payload if it has none, and publishes a pointer.
     pub async fn secure(&self, record: Record, payload: &Bytes) -> Result<Option<Record>, BusError> {
-        let content = match record.task.payload {
+        let content = match record.payload {
             Some(_) => None,
-            None => Some(self.store_payload(record.task.id(), payload).await?),
+            None => Some(self.store_payload(record.id(), payload).await?),
         };
         // Written even when nothing changes: retention expects a record to be no older than its pointer.
         let with_payload = |task: Task, _| {

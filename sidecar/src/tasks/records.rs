@@ -3,45 +3,18 @@
 use std::{sync::Arc, time::Duration};
 
 use reach_schemas::{ErrorCode, Result, TaskId};
-use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{Task, Tasks};
 use crate::{
     bus::{BusError, Notices, ServerTime},
+    ledger,
     retry::Backoff,
     stored,
 };
 
-/// Ample for a deposed leader to hear of it.
-const LEADER_CHANGE: Duration = Duration::from_millis(200);
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Record {
-    pub task: Task,
-    pub revision: u64,
-}
-
-/// What became of an attempt to change a task.
-pub enum Update {
-    Changed(Record),
-    /// The change does not apply to it as it stands.
-    Unchanged(Record),
-    Gone,
-}
-
-impl Update {
-    pub fn record(self) -> Option<Record> {
-        match self {
-            Self::Changed(record) | Self::Unchanged(record) => Some(record),
-            Self::Gone => None,
-        }
-    }
-}
-
-pub(super) fn behind() -> BusError {
-    BusError::Unavailable("its answer is behind a write that it has taken".into())
-}
+pub type Record = ledger::Record<Task>;
+pub type Update = ledger::Update<Task>;
 
 pub fn not_found() -> reach_schemas::Error {
     ErrorCode::NotFound
@@ -50,56 +23,16 @@ pub fn not_found() -> reach_schemas::Error {
 
 impl Tasks {
     pub async fn load(&self, id: TaskId) -> Result<Option<Record>, BusError> {
-        let Some(found) = self.records.store.get(&id.to_string()).await? else { return Ok(None) };
-        // Never taken for absent, which would run the call again.
-        let task =
-            stored::unpack(&found.value).ok_or_else(|| BusError::Refused("a newer release wrote this task".into()))?;
-        Ok(Some(Record { task, revision: found.revision }))
+        self.records.load(id).await
     }
 
-    /// For when acting on a wrong "there is none" would lose a task.
-    ///
-    /// In a cluster, a leader that has just been elected or deposed can answer from the past. A write goes through
-    /// only once a leader is established, so one comes before the second look.
-    async fn load_for_sure(&self, id: TaskId) -> Result<Option<Record>, BusError> {
-        match self.load(id).await? {
-            None if self.bus.is_cluster() => {
-                self.records.store.put("barrier", Default::default()).await?;
-                sleep(LEADER_CHANGE).await;
-                self.load(id).await
-            }
-            found => Ok(found),
-        }
-    }
-
-    /// Stores `task` in place of `revision`, or with 0 as a new one. `None` if somebody else was first.
-    pub(super) async fn write(&self, task: Task, revision: u64) -> Result<Option<Record>, BusError> {
-        let packed = stored::pack(&task);
-        self.records.note_growth(packed.len());
-        match self.records.store.replace(&task.id().to_string(), revision, packed).await {
-            Ok(revision) => Ok(Some(Record { task, revision })),
-            Err(BusError::Conflict) => Ok(None),
-            Err(error) => Err(error),
-        }
-    }
-
-    /// Decides and stores, and decides again if the record had changed. The follow-up is the caller's.
+    /// A change from which nothing follows.
     pub async fn store_change(
         &self,
-        mut record: Record,
+        record: Record,
         step: impl Fn(Task, ServerTime) -> Option<Task>,
     ) -> Result<Update, BusError> {
-        loop {
-            let Some(next) = step(record.task.clone(), self.bus.now()) else { return Ok(Update::Unchanged(record)) };
-            if let Some(stored) = self.write(next, record.revision).await? {
-                return Ok(Update::Changed(stored));
-            }
-            match Box::pin(self.load_for_sure(record.task.id())).await? {
-                Some(current) if current.revision > record.revision => record = current,
-                Some(_) => return Err(behind()),
-                None => return Ok(Update::Gone),
-            }
-        }
+        self.records.change(record, step).await
     }
 
     /// Changes a task, and does what follows from the change.
@@ -108,11 +41,11 @@ impl Tasks {
         record: Record,
         step: impl Fn(Task, ServerTime) -> Option<Task>,
     ) -> Result<Update, BusError> {
-        let generation = record.task.generation;
+        let generation = record.generation;
         let update = self.store_change(record, step).await?;
         match &update {
-            Update::Changed(record) if record.task.is_settled() => drop(self.conclude(&record.task, true).await?),
-            Update::Changed(record) if record.task.generation != generation => drop(self.enqueue(record).await?),
+            Update::Changed(record) if record.is_settled() => drop(self.conclude(&record.value, true).await?),
+            Update::Changed(record) if record.generation != generation => drop(self.enqueue(record).await?),
             _ => {}
         }
         Ok(update)
@@ -120,10 +53,8 @@ impl Tasks {
 
     /// The task as it stands. Reading one that is overdue expires it, so nobody sees it wait past its time.
     pub async fn current(&self, id: TaskId) -> Result<Option<Record>, BusError> {
-        match self.load_for_sure(id).await? {
-            Some(record) if record.task.is_overdue(self.bus.now()) => {
-                Ok(self.change(record, Task::expired).await?.record())
-            }
+        match self.records.load_for_sure(id).await? {
+            Some(record) if record.is_overdue(self.bus.now()) => Ok(self.change(record, Task::expired).await?.record()),
             found => Ok(found),
         }
     }
@@ -134,7 +65,7 @@ impl Tasks {
             tasks: self.clone(),
             attempts: 0,
             id,
-            notices: self.bus.notices(&topic(id)).await?,
+            notices: self.records.notices(id).await?,
             pauses: Backoff::up_to(Duration::from_secs(2)),
         })
     }
@@ -142,12 +73,8 @@ impl Tasks {
     /// Tells those who wait for the task. A small record goes along, which spares them a read.
     pub(super) async fn announce(&self, task: &Task) {
         let packed = Some(stored::pack(task)).filter(|packed| packed.len() <= 4096);
-        self.bus.announce(&topic(task.id()), packed.unwrap_or_default()).await;
+        self.records.announce(task.id(), packed.unwrap_or_default()).await;
     }
-}
-
-pub(super) fn topic(id: TaskId) -> String {
-    format!("task.{id}")
 }
 
 pub struct Watch {
@@ -168,7 +95,7 @@ impl Watch {
             let task: Task = match notice.ok().and_then(|packed| stored::unpack(&packed)) {
                 Some(announced) => announced,
                 None => match Box::pin(self.tasks.current(self.id)).await {
-                    Ok(found) => found.ok_or_else(not_found)?.task,
+                    Ok(found) => found.ok_or_else(not_found)?.value,
                     Err(_) => continue,
                 },
             };
@@ -184,7 +111,7 @@ impl Watch {
         while !wanted(&task) {
             let Ok(next) = timeout_at(deadline, self.next()).await else {
                 let last_look = timeout(Duration::from_millis(100), Box::pin(self.tasks.current(self.id))).await;
-                return Ok(last_look.ok().and_then(Result::ok).flatten().map_or(task, |record| record.task));
+                return Ok(last_look.ok().and_then(Result::ok).flatten().map_or(task, |record| record.value));
             };
             task = next?;
         }

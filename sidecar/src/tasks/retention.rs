@@ -4,8 +4,11 @@
 
 use std::time::Duration;
 
-use super::{SHARDS, Tasks, blobs::parse_blob_key};
-use crate::bus::{BusError, ServerTime};
+use super::{SHARDS, Tasks};
+use crate::{
+    bus::{BusError, ServerTime},
+    ledger::Blob,
+};
 
 /// Far more than can pass between writing a record and publishing its pointer.
 const POINTER_LAG: Duration = Duration::from_secs(60);
@@ -14,12 +17,12 @@ impl Tasks {
     pub async fn remove_older_than(&self, retention: Duration) -> Result<(), BusError> {
         let cutoff = self.bus.now().before(retention);
         // A record's last write is its settlement, so those to remove lie at the start of the stream.
-        let boundary = self.records.store.first_revision_since(cutoff).await?;
-        if boundary > self.records.store.state().await?.first_seq {
+        let boundary = self.records.store().first_revision_since(cutoff).await?;
+        if boundary > self.records.store().state().await?.first_seq {
             for shard in 0..SHARDS {
                 self.rescue_unsettled(shard, boundary, cutoff + POINTER_LAG).await?;
             }
-            self.records.store.purge_below(boundary).await?;
+            self.records.store().purge_below(boundary).await?;
         }
         self.settled.remove_older_than(cutoff).await?;
         self.remove_unused_blobs(cutoff).await
@@ -38,12 +41,12 @@ impl Tasks {
         {
             let copy = &lying.pointer.record;
             if copy.revision < boundary
-                && let Some(record) = self.load(copy.task.id()).await?
+                && let Some(record) = self.load(copy.id()).await?
                 && record.revision < boundary
-                && (!record.task.is_settled() || record.task.terms.callback)
+                && (!record.is_settled() || record.terms.callback)
             {
                 // Losing to another write is as good.
-                self.write(record.task, record.revision).await?;
+                self.records.write(record.value, record.revision).await?;
             }
             from = lying.revision + 1;
         }
@@ -51,16 +54,12 @@ impl Tasks {
     }
 
     async fn remove_unused_blobs(&self, cutoff: ServerTime) -> Result<(), BusError> {
-        let (store, mut from) = (&self.blobs.store, 0);
+        let (store, mut from) = (self.blobs.store(), 0);
         let mut kept = foldhash::HashSet::default();
         while let Some(chunk) = store.next(from, ">").await?.filter(|chunk| chunk.time < cutoff) {
-            if let Some((id, name)) = parse_blob_key(&chunk.key).filter(|blob| !kept.contains(blob)) {
+            if let Some((id, name)) = Blob::parse_key(&chunk.key).filter(|blob| !kept.contains(blob)) {
                 // A running task may be writing a blob that its record does not name yet.
-                match self
-                    .load(id)
-                    .await?
-                    .is_some_and(|record| !record.task.is_settled() || record.task.uses_blob(name))
-                {
+                match self.load(id).await?.is_some_and(|record| !record.is_settled() || record.uses_blob(name)) {
                     true => drop(kept.insert((id, name))),
                     false => store.purge_key(&chunk.key).await?,
                 }

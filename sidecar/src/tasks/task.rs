@@ -10,8 +10,9 @@ use crate::{
     access::Sender,
     bus::ServerTime,
     call::{AnswerHead, Envelope},
+    ledger::{Blob, Pulse, Work},
     retry,
-    stored::to_json,
+    stored::{self, to_json},
 };
 
 /// No task waits beyond this, counted from its submission or its last retry by hand.
@@ -91,13 +92,6 @@ pub enum Content {
     Blob(Blob),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Blob {
-    pub name: u64,
-    pub first_revision: u64,
-    pub length: u64,
-}
-
 /// How a run ended.
 #[derive(Clone)]
 pub enum Ending {
@@ -121,6 +115,27 @@ impl Outcome {
 impl Ending {
     pub fn cut_short(error: &Error) -> Self {
         Self::CutShort { cause: error.code, delay: None, last_word: Outcome::failed(error) }
+    }
+}
+
+impl Work for Task {
+    const NOUN: &str = "task";
+
+    fn id(&self) -> TaskId {
+        self.terms.id
+    }
+
+    fn encode(&self) -> Bytes {
+        stored::pack(self)
+    }
+
+    fn decode(stored: &[u8]) -> Option<Self> {
+        stored::unpack(stored)
+    }
+
+    fn pulse(&self) -> Option<Pulse> {
+        let State::Running { claim, beats } = self.state else { return None };
+        Some(Pulse { claim, beats })
     }
 }
 

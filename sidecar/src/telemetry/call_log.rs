@@ -141,7 +141,8 @@ impl Entry {
             capability: self.capability,
             outcome: outcome.into(),
             agent_status: self.agent_status,
-            task_id: self.task,
+            task_id: self.task.filter(|_| self.kind != EntryKind::Job),
+            job_id: self.task.filter(|_| self.kind == EntryKind::Job),
             setbacks: self.setbacks,
         }
     }
@@ -246,7 +247,7 @@ impl Search<'_> {
             |agent| entry.agent.as_ref() == Some(agent) || entry.setbacks.iter().any(|setback| setback.agent == *agent);
         entry.standing.is_over()
             && entry.started + Duration::from_micros(entry.took_micros) >= self.since
-            && (self.with_events || matches!(entry.kind, EntryKind::Call | EntryKind::Refusal))
+            && (self.with_events || matches!(entry.kind, EntryKind::Call | EntryKind::Job | EntryKind::Refusal))
             && self.agent.is_none_or(was_tried)
             && self.sender.is_none_or(|sender| entry.sender.is_verified && entry.sender.id.as_ref() == Some(sender))
     }

@@ -8,11 +8,11 @@ use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{
     sync::{Notify, watch},
-    time::{sleep, timeout},
+    time::sleep,
 };
 
 use crate::{
-    bus::{BusError, ServerTime, Store},
+    bus::{BusError, Entry, ServerTime, Store},
     stored::PACKED_VERSION,
 };
 
@@ -140,16 +140,13 @@ impl<T: Serialize + DeserializeOwned + 'static> Journal<T> {
     /// The `wanted` entries under `key`. Only batches in which `needle` appears are decoded.
     pub async fn containing(&self, key: &str, needle: &[u8], wanted: impl Fn(&T) -> bool) -> Result<Vec<T>, BusError> {
         let Some(last) = self.store.get(key).await? else { return Ok(Vec::new()) };
-        let (mut feed, mut entries) = (self.store.feed(key, 0).await?, Vec::new());
-        loop {
-            let batch = timeout(Duration::from_secs(10), feed.next()).await.map_err(|_| BusError::NoAnswer)??;
+        let mut entries = Vec::new();
+        let search = |batch: Entry| {
             if memchr::memmem::find(&batch.value, needle).is_some() {
                 entries.extend(entries_of(&batch.value).into_iter().filter(&wanted));
             }
-            if batch.revision >= last.revision {
-                return Ok(entries);
-            }
-        }
+        };
+        self.store.scan(key, 0..last.revision + 1, search).await.map(|()| entries)
     }
 
     pub async fn remove_older_than(&self, time: ServerTime) -> Result<(), BusError> {

@@ -1,4 +1,4 @@
-//! Every metric, declared in one place: their names are API.
+//! The metrics of calls and tasks. Their names are API.
 //!
 //! Labels hold only registered names and fixed words, never text that a caller chose.
 
@@ -10,12 +10,15 @@ use prometheus::{
 };
 use reach_schemas::{AgentId, ErrorCode};
 
+use super::job_metrics::JobMetrics;
+
 /// From a loopback hop to a long model run.
 const LATENCY_BUCKETS: [f64; 15] =
     [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0, 600.0];
 
 pub struct Metrics {
     registry: Registry,
+    pub jobs: JobMetrics,
     calls: IntCounterVec,
     call_duration: HistogramVec,
     retries: IntCounterVec,
@@ -42,15 +45,15 @@ pub struct Snapshot {
     pub broker_reconnects: u64,
 }
 
+pub(super) fn declare<C: Collector + Clone + 'static>(
+    registry: &Registry,
+    made: prometheus::Result<C>,
+) -> prometheus::Result<C> {
+    made.and_then(|metric| registry.register(Box::new(metric.clone())).map(|()| metric))
+}
+
 impl Metrics {
     pub fn new() -> prometheus::Result<Self> {
-        fn declare<C: Collector + Clone + 'static>(
-            registry: &Registry,
-            made: prometheus::Result<C>,
-        ) -> prometheus::Result<C> {
-            made.and_then(|metric| registry.register(Box::new(metric.clone())).map(|()| metric))
-        }
-
         let registry = Registry::new();
         let counter = |name, help, labels| declare(&registry, IntCounterVec::new(opts!(name, help), labels));
         let gauge = |name, help| declare(&registry, IntGauge::new(name, help));
@@ -64,6 +67,7 @@ impl Metrics {
         let depth = opts!("reach_task_queue_depth", "Queued and running tasks in the whole mesh.");
         let total = |name, help| declare(&registry, IntCounter::new(name, help));
         Ok(Self {
+            jobs: JobMetrics::new(&registry)?,
             calls: counter("reach_calls_total", "Calls made through this sidecar.", by_outcome)?,
             call_duration: declare(&registry, HistogramVec::new(duration, &["agent", "capability"]))?,
             retries: counter("reach_retries_total", "Attempts after a call's first, by cause.", &["agent", "cause"])?,

@@ -1,0 +1,131 @@
+//! Settings files for jobs and workers: the project's, then the user's. They are OpenAGS's files, so other keys are ignored.
+
+use std::{
+    env,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{anyhow, ensure};
+use reach_schemas::{AutoFix, JobRequest, SandboxKind, Seconds};
+use serde::Deserialize;
+
+use super::document::{Document, from_yaml};
+use crate::worker::Server;
+
+const LARGEST_FILE: usize = 1 << 20;
+
+/// In a project's folder. The first that exists counts.
+const PROJECT_FILES: [&str; 2] = [".agent-reach/config.yaml", ".openags/config.yaml"];
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct File {
+    experiment_sandbox: Option<SandboxKind>,
+    experiment_timeout: Option<Seconds>,
+    remote_servers: Option<Vec<RemoteServer>>,
+    compute: Option<Block>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Block {
+    execution_mode: Option<SandboxKind>,
+    remote_server: Option<String>,
+    gpu_count: Option<u32>,
+    #[serde(alias = "experiment_timeout")]
+    timeout: Option<Seconds>,
+    auto_fix: Option<AutoFix>,
+}
+
+#[derive(Deserialize)]
+struct RemoteServer {
+    name: Option<String>,
+    host: String,
+    port: Option<u16>,
+    user: Option<String>,
+    key_file: Option<String>,
+    gpus: Option<Vec<String>>,
+}
+
+#[derive(Default)]
+pub struct Compute {
+    pub sandbox: Option<SandboxKind>,
+    pub servers: Vec<Server>,
+    remote_server: Option<String>,
+    gpus: Option<u32>,
+    timeout: Option<Seconds>,
+    auto_fix: Option<AutoFix>,
+}
+
+impl Compute {
+    /// `given` stands in for the project's file, which is otherwise looked for from `folder` upwards.
+    pub fn load(given: Option<&Path>, folder: &Path) -> anyhow::Result<Self> {
+        let home = env::home_dir();
+        let config_home =
+            env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).or(home.as_ref().map(|home| home.join(".config")));
+        let users = [
+            config_home.map(|folder| folder.join("agent-reach/config.yaml")),
+            home.as_ref().map(|home| home.join(PROJECT_FILES[1])),
+        ];
+        let folder = std::path::absolute(folder)?;
+        let above = folder.ancestors().take_while(|folder| Some(*folder) != home.as_deref());
+        // Anyone can put a file into /tmp, and it would say where this user's code goes.
+        let is_ours =
+            |file: &PathBuf| file.metadata().is_ok_and(|file| file.uid() == rustix::process::getuid().as_raw());
+        let projects = given
+            .map(PathBuf::from)
+            .or_else(|| above.flat_map(|folder| PROJECT_FILES.map(|file| folder.join(file))).find(is_ours));
+        let mut settings = Self::default();
+        for path in projects.into_iter().chain(users.into_iter().flatten().filter(|file| file.is_file())) {
+            let text = Document::read(&path, "settings", LARGEST_FILE)?.text;
+            let file: Option<File> =
+                from_yaml(&text).map_err(|cause| anyhow!("{} is not valid: {cause}", path.display()))?;
+            settings.fill_from(file.unwrap_or_default(), home.as_deref());
+        }
+        Ok(settings)
+    }
+
+    /// What is set already stays.
+    fn fill_from(&mut self, file: File, home: Option<&Path>) {
+        // Forms save a field that was left empty as "".
+        let filled = |text: Option<String>| text.filter(|text| !text.is_empty());
+        let block = file.compute.unwrap_or_default();
+        self.sandbox = self.sandbox.or(block.execution_mode).or(file.experiment_sandbox);
+        self.remote_server = self.remote_server.take().or(filled(block.remote_server));
+        self.gpus = self.gpus.or(block.gpu_count);
+        self.timeout = self.timeout.or(block.timeout).or(file.experiment_timeout);
+        self.auto_fix = self.auto_fix.take().or(block.auto_fix);
+        for RemoteServer { name, host, port, user, key_file, gpus } in file.remote_servers.unwrap_or_default() {
+            let expanded = |path: String| {
+                path.strip_prefix("~/").zip(home).map_or(path.clone().into(), |(rest, home)| home.join(rest))
+            };
+            let (name, key_file) = (filled(name).unwrap_or(host.clone()), filled(key_file).map(expanded));
+            if !self.servers.iter().any(|known| known.name == name) {
+                self.servers.push(Server {
+                    name,
+                    host,
+                    port,
+                    user: filled(user),
+                    key_file,
+                    gpus: gpus.filter(|cards| !cards.is_empty()),
+                });
+            }
+        }
+    }
+
+    /// Fills in what a job leaves open.
+    pub fn complete(self, job: &mut JobRequest) -> anyhow::Result<()> {
+        job.sandbox = job.sandbox().or(self.sandbox);
+        if job.sandbox == Some(SandboxKind::Ssh) && job.remote_server.is_none() {
+            let is_known =
+                |name: &String| self.servers.is_empty() || self.servers.iter().any(|server| server.name == *name);
+            ensure!(self.remote_server.iter().all(is_known), "compute.remote_server names none of the remote_servers");
+            job.remote_server = self.remote_server;
+        }
+        job.gpus = job.gpus.or(self.gpus);
+        job.timeout = job.timeout.or(self.timeout.filter(|timeout| !timeout.0.is_zero()));
+        job.auto_fix = job.auto_fix.take().or(self.auto_fix);
+        Ok(())
+    }
+}

@@ -1,0 +1,104 @@
+//! Which files of a folder go into a bundle, and packing them.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, ensure};
+use ignore::WalkBuilder;
+use reach_schemas::{LARGEST_FILE, check_path};
+use tar::{Builder, HeaderMode};
+
+use crate::jobs::archive::check_link;
+
+/// Settings files hold the keys to people's models and servers.
+const NEVER_SENT: [&str; 3] = [".git", ".openags", ".agent-reach"];
+
+pub struct Folder {
+    root: PathBuf,
+    /// Relative paths in order, each with its size; `None` for a folder.
+    pub entries: Vec<(PathBuf, Option<u64>)>,
+}
+
+impl Folder {
+    /// Without what `.gitignore` names, and without the `data_dir`, which holds the mesh's credentials.
+    pub fn whole(root: &Path, data_dir: Option<PathBuf>) -> anyhow::Result<Self> {
+        let root = root
+            .canonicalize()
+            .ok()
+            .filter(|root| root.is_dir())
+            .with_context(|| format!("{} is not a folder", root.display()))?;
+        let data_dir = data_dir.and_then(|folder| folder.canonicalize().ok());
+        let is_in_repository = root.ancestors().any(|folder| folder.join(".git").exists());
+        let mut walk = WalkBuilder::new(&root);
+        walk.hidden(false)
+            .ignore(false)
+            .require_git(is_in_repository)
+            .parents(is_in_repository)
+            .sort_by_file_name(Ord::cmp);
+        walk.filter_entry(move |entry| {
+            !NEVER_SENT.iter().any(|name| entry.file_name() == *name) && Some(entry.path()) != data_dir.as_deref()
+        });
+        let mut entries = Vec::new();
+        for entry in walk.build().skip(1) {
+            let entry = entry?;
+            let (path, file) = (entry.path().strip_prefix(&root)?.to_owned(), entry.metadata()?);
+            if file.is_symlink() {
+                let next_step = "name it in .gitignore, or give the worker that data with --mount";
+                check_link(&path, &fs::read_link(entry.path())?)
+                    .map_err(|cause| anyhow::anyhow!("{cause}: {next_step}"))?;
+            }
+            if file.is_dir() || file.is_file() || file.is_symlink() {
+                entries.push((path, (!file.is_dir()).then_some(file.len())));
+            }
+        }
+        Self { root, entries }.checked()
+    }
+
+    /// The files of the current folder that are words of the command.
+    pub fn named_by(command: &[String]) -> anyhow::Result<Option<Self>> {
+        let plain = command.iter().map(|word| word.trim_start_matches("./")).filter(|word| check_path(word).is_ok());
+        let file = |word: &str| {
+            Some((word.into(), Some(fs::symlink_metadata(word).ok().filter(fs::Metadata::is_file)?.len())))
+        };
+        let mut entries: Vec<(PathBuf, _)> = plain.filter_map(file).collect();
+        entries.sort();
+        entries.dedup();
+        (!entries.is_empty()).then(|| Self { root: ".".into(), entries }.checked()).transpose()
+    }
+
+    fn checked(self) -> anyhow::Result<Self> {
+        let largest = self
+            .entries
+            .iter()
+            .max_by_key(|(_, size)| *size)
+            .map(|(path, _)| path.display().to_string())
+            .unwrap_or_default();
+        ensure!(
+            self.packed_size() <= LARGEST_FILE,
+            "the files are larger than the limit of {LARGEST_FILE} bytes; the largest is {largest}. Name data in .gitignore, and give it to the worker with --mount"
+        );
+        Ok(self)
+    }
+
+    /// About.
+    pub fn packed_size(&self) -> u64 {
+        self.entries.iter().map(|(_, size)| 512 + size.unwrap_or(0).next_multiple_of(512)).sum()
+    }
+
+    /// The same files always make the same bytes, by which a repeated submission is known.
+    pub fn pack(&self, to: impl io::Write) -> anyhow::Result<()> {
+        // A builder ends its archive when dropped, which would make one that lacks a file look whole.
+        let mut builder = std::mem::ManuallyDrop::new(Builder::new(to));
+        builder.mode(HeaderMode::Deterministic);
+        builder.follow_symlinks(false);
+        builder.sparse(false);
+        for (path, _) in &self.entries {
+            builder
+                .append_path_with_name(self.root.join(path), path)
+                .with_context(|| format!("cannot send {}", path.display()))?;
+        }
+        Ok(std::mem::ManuallyDrop::into_inner(builder).into_inner()?.flush()?)
+    }
+}

@@ -1,0 +1,98 @@
+//! A command under a supervisor process, which ends the command's whole tree when asked or when this process dies.
+
+use std::{ffi::OsString, fs::File, io, os::fd::OwnedFd, path::PathBuf, process::Stdio, time::Duration};
+
+use rustix::{
+    io::{FdFlags, fcntl_setfd},
+    process::{Pid, Signal, kill_process_group},
+};
+use serde::{Deserialize, Serialize};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    net::UnixStream,
+    process::Command,
+};
+
+/// The hidden command of `reach` that is the supervisor.
+pub const SUPERVISE: &str = "__supervise";
+
+/// What a supervisor is to do. It gets this on a socket, so that nothing in it shows in a list of processes.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Plan {
+    /// Without one, the supervisor only waits to be stopped.
+    pub command: Vec<OsString>,
+    /// All of the command's environment.
+    pub env: Vec<(OsString, OsString)>,
+    pub folder: Option<OsString>,
+    /// Between TERM and KILL.
+    pub grace: Duration,
+    /// For what is no descendant, such as a container: run at a stop, before the tree is ended.
+    pub at_stop: Vec<OsString>,
+    /// Run once the tree is dead, however it ended.
+    pub at_end: Vec<OsString>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Report {
+    Started { pid: i32 },
+    Finished(Finish),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Finish {
+    /// By itself, with this code as a shell would report it.
+    Exited(i32),
+    /// It was asked to stop, or its supervisor was. Its own exit code means nothing then.
+    Stopped,
+    NotStarted(String),
+}
+
+impl Plan {
+    /// Runs it until the whole tree is dead. `locks` stay locked for as long as any of it lives.
+    pub async fn run(
+        self,
+        (stdout, stderr): (Stdio, Stdio),
+        locks: &[&File],
+        stop: impl Future<Output = ()>,
+    ) -> io::Result<Finish> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let mut supervisor = {
+            let inherited = locks.iter().map(|lock| lock.try_clone()).collect::<io::Result<Vec<_>>>()?;
+            // No other process is started before these are closed: only this thread starts any.
+            inherited.iter().try_for_each(|lock| fcntl_setfd(lock, FdFlags::empty()))?;
+            let mut command = Command::new(own_program()?);
+            command.arg0("reach").arg(SUPERVISE).process_group(0);
+            command.stdin(OwnedFd::from(theirs.into_std()?)).stdout(stdout).stderr(stderr).spawn()?
+        };
+        let (reports, mut orders) = ours.into_split();
+        orders.write_all(&[crate::stored::to_json(&self), vec![b'\n']].concat()).await?;
+        let listening = async {
+            let (mut lines, mut group) = (BufReader::new(reports).lines(), None);
+            while let Ok(Some(line)) = lines.next_line().await {
+                match serde_json::from_str(&line)? {
+                    Report::Started { pid } => group = Pid::from_raw(pid),
+                    Report::Finished(finish) => return Ok(finish),
+                }
+            }
+            // The supervisor itself was killed.
+            group.inspect(|group| _ = kill_process_group(*group, Signal::KILL));
+            Ok(Finish::Stopped)
+        };
+        let stopping = async {
+            stop.await;
+            drop(orders);
+            std::future::pending().await
+        };
+        let finish = tokio::select! {
+            biased;
+            finish = listening => finish,
+            never = stopping => never,
+        };
+        supervisor.wait().await.and(finish)
+    }
+}
+
+/// On Linux, this very program even if its file has been replaced by an upgrade.
+fn own_program() -> io::Result<PathBuf> {
+    if cfg!(target_os = "linux") { Ok("/proc/self/exe".into()) } else { std::env::current_exe() }
+}

@@ -1,0 +1,153 @@
+//! The files that a job leaves: all in one blob, one after the other, and a list of them in a second.
+
+use std::{fs::File, os::unix::fs::FileExt, path::Path, sync::Arc};
+
+use bytes::BytesMut;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
+use reach_schemas::{Artifact, ErrorCode, JobId, Result, strict::quoted};
+use serde::{Deserialize, Serialize};
+
+use super::{AT_ONCE, Job, Jobs, bundles::BATCH};
+use crate::{
+    bus::BusError,
+    call::Body,
+    ledger::{Blob, Purpose, insist},
+    stored,
+    work::sized_work,
+};
+
+#[derive(Default, Serialize, Deserialize)]
+struct Index {
+    files: Vec<Listed>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Listed {
+    pub artifact: Artifact,
+    /// Where its bytes start. The blob's `length` is that offset.
+    start: Option<Blob>,
+}
+
+/// A glob also takes all that lies in a folder which it matches. Only `**` crosses a `/`.
+pub fn patterns(globs: &[String]) -> Result<GlobSet, String> {
+    let mut set = GlobSetBuilder::new();
+    for written in globs {
+        let glob = written.trim_start_matches("./").trim_end_matches('/');
+        for glob in [glob, &format!("{glob}/**")] {
+            let built = GlobBuilder::new(glob).literal_separator(true).build();
+            set.add(built.map_err(|error| format!("the glob {} is malformed: {}", quoted(written), error.kind()))?);
+        }
+    }
+    set.build().map_err(|error| error.to_string())
+}
+
+pub struct ArtifactWriter<'a> {
+    jobs: &'a Jobs,
+    job: JobId,
+    index: Index,
+    /// What is stored. Its `first_revision` is that of the latest write, from which a reader finds what follows.
+    data: Blob,
+    unwritten: BytesMut,
+}
+
+impl ArtifactWriter<'_> {
+    /// Stores a file. One that cannot be read or finds no room is an error, and is not listed.
+    pub async fn add(&mut self, path: &str, size: u64, file: &Path) -> anyhow::Result<()> {
+        insist(|| self.jobs.files.room.check_room(self.unwritten.len() + size as usize, Purpose::Run)).await?;
+        let start = Blob { length: self.data.length + self.unwritten.len() as u64, ..self.data };
+        let file = Arc::new(File::open(file)?);
+        for offset in (0..size).step_by(BATCH) {
+            let (file, mut bytes) = (file.clone(), vec![0; (size - offset).min(BATCH as u64) as usize]);
+            let read = sized_work(bytes.len(), move || file.read_exact_at(&mut bytes, offset).map(|()| bytes));
+            self.unwritten.extend_from_slice(&read.await?);
+            if self.unwritten.len() >= BATCH {
+                self.write().await?;
+            }
+        }
+        self.index
+            .files
+            .push(Listed { artifact: Artifact { path: path.into(), size, left_at: None }, start: Some(start) });
+        Ok(())
+    }
+
+    /// Lists a file that stays where it is.
+    pub fn leave(&mut self, path: &str, size: u64, place: String) {
+        self.index
+            .files
+            .push(Listed { artifact: Artifact { path: path.into(), size, left_at: Some(place) }, start: None });
+    }
+
+    async fn write(&mut self) -> Result<(), BusError> {
+        let bytes = self.unwritten.split().freeze();
+        let written = insist(|| self.jobs.files.append_at(self.job, self.data, &bytes)).await;
+        let (longer, first_revision) = written.inspect_err(|_| self.unwritten.extend_from_slice(&bytes))?;
+        self.data = Blob { first_revision, ..longer };
+        Ok(())
+    }
+
+    /// The list, for the job's record. `None` if it is empty.
+    pub async fn finish(mut self) -> Result<Option<Blob>, BusError> {
+        if self.index.files.is_empty() {
+            return Ok(None);
+        }
+        if !self.unwritten.is_empty() {
+            self.write().await?;
+        }
+        let (index, blob) = (stored::encode(&self.index), Blob::fresh());
+        insist(|| self.jobs.files.append(self.job, blob, &index)).await.map(Some)
+    }
+}
+
+impl Jobs {
+    pub fn artifact_writer(&self, job: JobId) -> ArtifactWriter<'_> {
+        ArtifactWriter { jobs: self, job, index: Index::default(), data: Blob::fresh(), unwritten: BytesMut::new() }
+    }
+
+    async fn index_of(&self, job: &Job) -> Result<Arc<Vec<Listed>>> {
+        let Some(blob) = job.artifacts else { return Ok(Default::default()) };
+        if let Some((_, index)) = self.last_index.lock().as_ref().filter(|(known, _)| *known == blob) {
+            return Ok(index.clone());
+        }
+        let json = self.files.read(job.id, &blob).await?;
+        let index: Option<Index> = sized_work(json.len(), move || stored::decode(&json)).await;
+        let index =
+            index.ok_or_else(|| ErrorCode::ResultLost.because("A newer release stored this job's artifacts."))?;
+        Ok(self.last_index.lock().insert((blob, index.files.into())).1.clone())
+    }
+
+    /// Those of a sweep's jobs lie in folders named by each job's index.
+    pub async fn artifacts(&self, job: &Job) -> Result<Vec<Artifact>> {
+        let list = async |job: Job, prefix: String| {
+            let prefixed = |listed: &Listed| Artifact {
+                path: [&prefix[..], &listed.artifact.path].concat(),
+                ..listed.artifact.clone()
+            };
+            Ok(self.index_of(&job).await?.iter().map(prefixed).collect::<Vec<_>>())
+        };
+        let members = self.members(job).await?.into_iter().enumerate();
+        let mut lists = vec![list(job.clone(), String::new())];
+        lists.extend(members.filter_map(|(index, member)| Some(list(member?.value, format!("{index}/")))));
+        stream::iter(lists).buffered(AT_ONCE).try_concat().await
+    }
+
+    pub async fn artifact(&self, job: &Job, path: &str) -> Result<Body> {
+        let unknown = || ErrorCode::NotFound.because(format!("The job has no artifact {}.", quoted(path)));
+        let (job, path) = match path.split_once('/').filter(|_| job.is_sweep()) {
+            Some((index, path)) => {
+                let member = index.parse().ok().and_then(|index: usize| job.member_ids().get(index).copied());
+                (self.load(member.ok_or_else(unknown)?).await?.ok_or_else(unknown)?.value, path)
+            }
+            None => (job.clone(), path),
+        };
+        match self.index_of(&job).await?.iter().find(|listed| listed.artifact.path == path).ok_or_else(unknown)? {
+            Listed { start: Some(start), artifact } => {
+                Ok(self.files.open(job.id, start, start.length..start.length + artifact.size))
+            }
+            Listed { artifact, .. } => {
+                let place = artifact.left_at.as_deref().unwrap_or_default();
+                Err(ErrorCode::NotFound.because(format!("This file could not be stored. It is at {place}.")))
+            }
+        }
+    }
+}

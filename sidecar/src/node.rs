@@ -1,0 +1,103 @@
+//! What sidecars and workers both are: a member of the mesh that can make calls and look after jobs.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Context;
+use reach_schemas::MeshName;
+
+use crate::{
+    access::{EndpointPolicy, Tokens},
+    bus::{Broker, Bus, Switchboard},
+    busy_poll::BusyPoll,
+    data_dir::Home,
+    delivery::Delivery,
+    host,
+    hosting::Hosting,
+    jobs::Jobs,
+    ranking::Ranking,
+    registry::Registry,
+    routing::Router,
+    tasks::Tasks,
+    telemetry::{CallLog, Metrics},
+    trees::Trees,
+};
+
+#[derive(Clone, Copy, Default)]
+pub struct Limits {
+    pub max_body: usize,
+    pub busy_poll: Duration,
+    pub max_storage: Option<u64>,
+    pub max_job_storage: Option<u64>,
+}
+
+pub struct Node {
+    pub bus: Bus,
+    pub tokens: Arc<Tokens>,
+    pub hosting: Arc<Hosting>,
+    pub router: Arc<Router>,
+    pub jobs: Arc<Jobs>,
+}
+
+impl Node {
+    /// `home` is a sidecar's. A worker serves no agents, and has none.
+    pub async fn join(
+        broker: &Broker,
+        mesh: MeshName,
+        home: Option<&Home>,
+        policy: EndpointPolicy,
+        limits: Limits,
+    ) -> anyhow::Result<Self> {
+        host::raise_open_file_limit();
+        let bus = broker.connect(mesh).await?;
+        if bus.is_cluster() && bus.server_version().starts_with("2.9.") {
+            tracing::warn!("a cluster of nats-server 2.9 can strand queued tasks when a node fails: upgrade it");
+        }
+        let opening = async {
+            let (tokens, registry, trees) = tokio::try_join!(
+                Tokens::open(&bus, home.map(|home| &home.operator_token)),
+                Registry::open(&bus),
+                Trees::open(&bus)
+            )?;
+            let registry = Arc::new(registry);
+            anyhow::Ok((Arc::new(tokens), registry.clone(), Arc::new(trees), Ranking::open(&bus, registry).await?))
+        };
+        let (tokens, registry, trees, ranking) = opening.await.context("cannot open the mesh")?;
+        let (metrics, log) = (Arc::new(Metrics::new()?), CallLog::new(&bus));
+        let switchboard = Switchboard::new(bus.clone());
+        let hosting = Hosting::start(
+            bus.clone(),
+            registry.clone(),
+            tokens.clone(),
+            policy,
+            switchboard.id(),
+            home.map_or(0, Home::id),
+        );
+        let tasks = Tasks::new(&bus, tokens.clone(), metrics.clone(), log.clone(), limits.max_storage);
+        let delivery = Delivery::new(
+            hosting.clone(),
+            tasks.clone(),
+            ranking.clone(),
+            trees.clone(),
+            metrics.clone(),
+            log.clone(),
+            limits.max_body,
+        );
+        let busy_poll = BusyPoll::new(limits.busy_poll);
+        delivery.listen(&switchboard, busy_poll.clone()).await?;
+        let jobs = Jobs::new(tasks.clone(), trees.clone(), metrics.clone(), log.clone(), limits.max_job_storage);
+        jobs.start_steward().await?;
+        let router = Arc::new(Router {
+            bus: bus.clone(),
+            switchboard,
+            registry,
+            delivery,
+            metrics,
+            tasks,
+            ranking,
+            trees,
+            log,
+            busy_poll,
+        });
+        Ok(Self { bus, tokens, hosting, router, jobs })
+    }
+}

@@ -1,0 +1,122 @@
+//! Which of a job's files are its artifacts, and storing them.
+
+use std::{
+    collections::BTreeMap,
+    fs::Metadata,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use foldhash::HashMap;
+use globset::GlobSet;
+use reach_schemas::LARGEST_FILE;
+use walkdir::WalkDir;
+
+use super::claim::Claim;
+use crate::{bus::BusError, jobs::patterns, ledger::Blob, work::blocking};
+
+/// The two folders in a job's folder: where its command runs, and `$REACH_OUTPUT_DIR`.
+pub const WORK: &str = "work";
+pub const OUTPUT: &str = "output";
+
+/// Its presence keeps a settled job's folder from being removed.
+pub const KEEP: &str = "keep";
+
+const MOST_FILES: usize = 100_000;
+
+/// Size, and the times of the last write and change.
+type Stamp = (u64, [i64; 4]);
+
+/// A file that is an artifact but lies elsewhere: its path in the job's folder, its size, and where it is.
+pub type Left = (PathBuf, u64, String);
+
+#[derive(Clone, Default)]
+pub struct Outputs {
+    globs: Option<GlobSet>,
+    /// The files that the job came with.
+    before: HashMap<PathBuf, Stamp>,
+}
+
+fn stamp(file: &Metadata) -> Stamp {
+    (file.len(), [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()])
+}
+
+/// Never through a link, so nothing outside the folder is found.
+fn files_in(folder: &Path, part: &str) -> impl Iterator<Item = (PathBuf, Metadata)> {
+    let entries = WalkDir::new(folder.join(part)).follow_root_links(false).into_iter().flatten();
+    let files = entries.filter(|entry| entry.file_type().is_file());
+    files.filter_map(move |entry| Some((entry.path().strip_prefix(folder).ok()?.into(), entry.metadata().ok()?)))
+}
+
+impl Outputs {
+    /// Takes note of what is in the job's folder before it runs.
+    pub fn before(folder: &Path, globs: Option<&[String]>) -> anyhow::Result<Self> {
+        let globs = globs.map(patterns).transpose().map_err(anyhow::Error::msg)?;
+        Ok(Self { globs, before: files_in(folder, WORK).map(|(path, file)| (path, stamp(&file))).collect() })
+    }
+
+    /// Whether a file at this path in the job's folder is kept, given that the job has written it.
+    pub fn wants(&self, path: &Path) -> bool {
+        match (path.strip_prefix(WORK), &self.globs) {
+            (Ok(path), Some(globs)) => globs.is_match(path),
+            (Ok(path), None) => !path.iter().any(|part| part == "__pycache__"),
+            (Err(_), _) => path.starts_with(OUTPUT),
+        }
+    }
+
+    /// By the artifact's path. Where both folders have the same, the working folder's goes under `work/`.
+    fn choose(&self, folder: &Path, left: Vec<Left>) -> BTreeMap<PathBuf, (PathBuf, u64, Option<String>)> {
+        let is_new =
+            |path: &PathBuf, file: &Metadata| self.globs.is_some() || self.before.get(path) != Some(&stamp(file));
+        let here = files_in(folder, OUTPUT)
+            .chain(files_in(folder, WORK))
+            .filter(|(path, file)| self.wants(path) && is_new(path, file));
+        let mut all: BTreeMap<_, _> = here.map(|(path, file)| (path, (file.len(), None))).collect();
+        all.extend(left.into_iter().map(|(path, size, place)| (path, (size, Some(place)))));
+        let mut chosen = BTreeMap::new();
+        for (path, (size, place)) in all {
+            let mut name: PathBuf = path.iter().skip(1).collect();
+            let is_taken = |name: &PathBuf| {
+                name.ancestors().any(|part| chosen.contains_key(part))
+                    || chosen
+                        .range(name.clone()..)
+                        .next()
+                        .is_some_and(|(next, _): (&PathBuf, _)| next.starts_with(name))
+            };
+            for parent in std::iter::successors(Some(WORK.to_owned()), |parent| Some(format!("{parent}_"))) {
+                if !is_taken(&name) {
+                    break;
+                }
+                name = Path::new(&parent).join(path.iter().skip(1).collect::<PathBuf>());
+            }
+            chosen.insert(name, (path, size, place));
+        }
+        chosen
+    }
+
+    /// Returns the list for the job's record, and whether any file had to stay in `folder`.
+    pub async fn store(self, claim: &Claim, folder: &Path, left: Vec<Left>) -> Result<(Option<Blob>, bool), BusError> {
+        let (mut writer, mut must_stay) = (claim.jobs.artifact_writer(claim.job().id), false);
+        let mut place_of = |path: &Path| {
+            must_stay = true;
+            format!("{}:{}", claim.holder.worker, folder.join(path).display())
+        };
+        let owned = folder.to_owned();
+        let chosen = blocking(move || self.choose(&owned, left)).await;
+        let beyond: Vec<_> = chosen.values().skip(MOST_FILES).map(|(_, size, _)| *size).collect();
+        for (name, (path, size, place)) in chosen.into_iter().take(MOST_FILES) {
+            claim.until_sure().await;
+            let is_stored = match name.to_str().filter(|_| place.is_none() && size <= LARGEST_FILE) {
+                Some(name) => writer.add(name, size, &folder.join(&path)).await.is_ok(),
+                None => false,
+            };
+            if !is_stored {
+                writer.leave(&name.to_string_lossy(), size, place.unwrap_or_else(|| place_of(&path)));
+            }
+        }
+        if !beyond.is_empty() {
+            writer.leave(&format!("({} more files)", beyond.len()), beyond.iter().sum(), place_of(Path::new("")));
+        }
+        Ok((writer.finish().await?, must_stay))
+    }
+}

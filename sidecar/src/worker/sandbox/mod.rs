@@ -1,0 +1,154 @@
+//! Where a job's command runs.
+
+mod docker;
+mod local;
+mod ssh;
+
+use std::{collections::BTreeMap, ffi::OsString, fs::File, path::Path, time::Duration};
+
+use anyhow::Context;
+pub use docker::Docker;
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
+pub use local::{INHERITED, Local};
+use reach_schemas::{JobId, Name};
+pub use ssh::Ssh;
+use tokio::{net::unix::pipe, time::timeout};
+
+use super::{
+    claim::Signals,
+    log::Log,
+    outputs::{Left, Outputs, WORK},
+    settings::{Mount, Settings},
+};
+use crate::{
+    host::{Finish, Plan},
+    jobs::{Holder, Job},
+};
+
+/// Builds a cached environment with a job's requirements, and runs the command in it.
+const WITH_REQUIREMENTS: &str = include_str!("with_requirements.py");
+
+/// What that script exits with when it cannot, as `docker run` and `env` do.
+const SETUP_FAILED: i32 = 125;
+
+/// One attempt, as a sandbox is given it.
+pub struct Run<'a> {
+    pub job: &'a Job,
+    pub settings: &'a Settings,
+    /// On this machine, with the job's files in place.
+    pub folder: &'a Path,
+    /// Without the secrets, and without paths, which differ by sandbox.
+    pub env: BTreeMap<String, String>,
+    pub holder: &'a Holder,
+    pub card_uuids: &'a [String],
+    pub locks: Vec<&'a File>,
+    pub log: &'a Log,
+    pub stop: Shared<BoxFuture<'a, ()>>,
+}
+
+#[derive(Clone)]
+pub enum Exit {
+    Code(i32),
+    /// With the code that a shell would give.
+    NotStarted(i32, String),
+    Stopped,
+    /// It may have run for a while, and there is no result.
+    Lost(String),
+    /// It did not start, for a reason that may not hold on another machine or later.
+    Elsewhere(String),
+}
+
+pub trait Sandbox: Send + Sync {
+    /// Returns only when nothing of the run lives any more.
+    fn run<'a>(&'a self, run: &'a Run<'_>) -> BoxFuture<'a, anyhow::Result<Exit>>;
+
+    /// Brings the wanted files into the job's folder on this machine, and lists those that it cannot.
+    fn fetch<'a>(&'a self, _: JobId, _folder: &'a Path, _: &'a Outputs, _: &'a Signals) -> BoxFuture<'a, Vec<Left>> {
+        async { Vec::new() }.boxed()
+    }
+
+    /// Removes what it keeps of a settled job outside the job's folder.
+    fn remove(&self, _: JobId) -> BoxFuture<'_, ()> {
+        async {}.boxed()
+    }
+}
+
+impl Run<'_> {
+    fn secrets(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.job
+            .request
+            .secrets
+            .iter()
+            .filter_map(|name| Some((name.as_str(), self.settings.secrets.get(name)?.expose())))
+    }
+
+    fn mounts(&self) -> impl Iterator<Item = (&Name, &Mount)> {
+        self.job.request.mounts.iter().filter_map(|name| self.settings.mounts.get_key_value(name))
+    }
+
+    fn profile(&self) -> Option<&Path> {
+        self.settings.profiles.get(self.job.request.profile.as_ref()?).map(AsRef::as_ref)
+    }
+
+    /// Makes each mount appear under its name in the working folder. `place` is where the job will find it.
+    fn link_mounts(&self, place: impl Fn(&Name, &Mount) -> std::path::PathBuf) -> anyhow::Result<()> {
+        self.mounts().try_for_each(|(name, mount)| {
+            let linked = std::os::unix::fs::symlink(place(name, mount), self.folder.join(WORK).join(name.as_str()));
+            linked.with_context(|| {
+                format!("cannot put the mount \"{name}\" beside the job's files; rename what they have under that name")
+            })
+        })
+    }
+
+    /// What goes before a command to run it with the job's requirements, which are cached in `cache`.
+    fn with_requirements(&self, cache: &str) -> Vec<String> {
+        match &self.job.request.requirements[..] {
+            [] => Vec::new(),
+            wanted => ["python3", "-I", "-c", WITH_REQUIREMENTS, cache, &wanted.join("\n")].map(String::from).into(),
+        }
+    }
+
+    fn command(&self, cache: &str) -> Vec<String> {
+        [self.with_requirements(cache), self.job.request.command.iter().flat_map(|command| command.words()).collect()]
+            .concat()
+    }
+
+    fn exit_of(&self, code: i32) -> Exit {
+        match code {
+            SETUP_FAILED if !self.job.request.requirements.is_empty() => {
+                Exit::NotStarted(code, "its requirements could not be installed".into())
+            }
+            code => Exit::Code(code),
+        }
+    }
+
+    /// Runs a plan on this machine, with both its outputs in the log.
+    async fn supervise(&self, plan: Plan) -> anyhow::Result<Exit> {
+        let (reader, writer) = std::io::pipe()?;
+        let (output, mut count) = (pipe::Receiver::from_owned_fd(reader.into())?, 0);
+        let mut copying = std::pin::pin!(self.log.copy(output, &mut count).fuse());
+        let plan = Plan { grace: self.settings.kill_after, ..plan };
+        let mut running =
+            std::pin::pin!(plan.run((writer.try_clone()?.into(), writer.into()), &self.locks, self.stop.clone()));
+        let finish = tokio::select! {
+            finish = &mut running => {
+                // Only a process that has got away from its supervisor can still hold the pipe.
+                let _ = timeout(Duration::from_secs(5), copying).await;
+                finish
+            }
+            () = &mut copying => running.await,
+        };
+        Ok(match finish.context("cannot start a supervisor")? {
+            Finish::Exited(code) => self.exit_of(code),
+            Finish::Stopped => Exit::Stopped,
+            Finish::NotStarted(cause) => Exit::NotStarted(127, cause),
+        })
+    }
+}
+
+fn words(texts: impl IntoIterator<Item = impl Into<OsString>>) -> Vec<OsString> {
+    texts.into_iter().map(Into::into).collect()
+}
