@@ -25,9 +25,9 @@ test: ## Run the unit and black-box tests, then the demo
 	cargo test --workspace --locked
 	REACH="$(REACH)" python3 examples/demo.py
 
-test-all: test ## Also run the tests that need a Docker engine and sshd (Debian only)
-	@scripts/setup.sh docker busybox sshd system-python
-	cargo test --workspace --locked --test system
+test-all: test $(DEV_TOOLS)/installed ## Also run the tests that need a Docker engine, sshd or Prometheus (Debian only)
+	@scripts/setup.sh docker compose busybox sshd system-python prometheus systemd-analyze
+	TEST_NATS_SERVER="$(CURDIR)/$(DEV_TOOLS)/bin/nats-server" RUST_TEST_THREADS=3 cargo test --workspace --locked --test system
 
 test-current-nats: $(DEV_TOOLS)/installed ## Run the black-box tests against a current nats-server
 	@scripts/setup.sh cargo cc procps python3
@@ -47,7 +47,7 @@ lint: $(DEV_TOOLS)/installed ## Check the format, lints and types of Rust and Py
 	$(DEV_TOOLS)/bin/mypy --strict $(PYTHON_SOURCE)
 
 bench: $(BENCH_TOOLS)/installed ## Run the benchmarks; options go in ARGS="..."
-	@scripts/setup.sh cargo cc curl nats-server procps wrk nginx redis-server tsp
+	@scripts/setup.sh cargo cc curl nats-server procps wrk nginx redis-server tsp prometheus
 	cargo build --release --workspace --locked
 	$(BENCH_TOOLS)/bin/python benches/run.py $(ARGS)
 

@@ -10,6 +10,7 @@ import subprocess
 import bodies
 import jobs
 import many_agents
+import observed
 import plain_calls
 import ranking
 import recorded_calls
@@ -18,6 +19,7 @@ from lab import Options, installed, open_lab
 
 SUITES = {
     "plain": plain_calls.measure,
+    "observed": observed.measure,
     "recorded": recorded_calls.measure,
     "task-scale": task_scale.measure,
     "ranking": ranking.measure,

@@ -20,7 +20,9 @@ is_present() {
         python3) python3 -c 'import sys; sys.exit(sys.version_info < (3, 9))' ;;
         # The pinned mypy needs a newer Python than the examples do.
         python3-venv) python3 -c 'import ensurepip, sys, venv; sys.exit(sys.version_info < (3, 10))' ;;
-        busybox | curl | docker | nats-server | nginx | redis-server | tsp | wrk) has "$1" ;;
+        busybox | curl | docker | nats-server | nginx | redis-server | systemd-analyze | tsp | wrk) has "$1" ;;
+        compose) docker compose version || has docker-compose ;;
+        prometheus) has prometheus && has promtool ;;
         sshd) has sshd && has ssh ;;
         # The tests copy this one into an image.
         system-python) /usr/bin/python3 -c 'import ensurepip' ;;
@@ -75,7 +77,7 @@ install_with_homebrew() {
             python3 | python3-venv) formulae+=(python) ;;
             redis-server) formulae+=(redis) ;;
             tsp) formulae+=(task-spooler) ;;
-            busybox | docker | sshd | system-python) fail "$tool is only set up on Debian." ;;
+            busybox | compose | docker | sshd | system-python | systemd-analyze) fail "$tool is only set up on Debian." ;;
             *) formulae+=("$tool") ;;
         esac
     done
@@ -89,6 +91,8 @@ install_with_apt() {
         case $tool in
             cc) packages+=(gcc libc6-dev) ;;
             busybox) packages+=(busybox-static) ;;
+            compose) packages+=(docker-compose) ;;
+            systemd-analyze) packages+=(systemd) ;;
             docker) packages+=(docker.io) ;;
             nginx) packages+=(nginx-light) ;;
             sshd) packages+=(openssh-server openssh-client) ;;
@@ -97,7 +101,7 @@ install_with_apt() {
             *) packages+=("$tool") ;;
         esac
         case $tool in
-            nats-server | nginx | redis-server) new_services+=" $tool" ;;
+            nats-server | nginx | prometheus | redis-server) new_services+=" $tool" ;;
             sshd) has sshd || new_services+=" ssh" ;;
         esac
     done

@@ -81,13 +81,18 @@ async fn a_creds_file_works() {
 }
 
 /// Writes `NAME-ca.pem`, and `NAME.pem` with `NAME.key` for 127.0.0.1, signed by it.
+/// One whose name starts with `old` has expired.
 fn issue_certificate(workspace: &Workspace, name: &str) {
     let mut authority = CertificateParams::default();
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     authority.distinguished_name.push(DnType::CommonName, name);
     let authority = CertifiedIssuer::self_signed(authority, rcgen::KeyPair::generate().unwrap()).unwrap();
     let key = rcgen::KeyPair::generate().unwrap();
-    let certificate = CertificateParams::new(["127.0.0.1".into()]).unwrap().signed_by(&key, &authority).unwrap();
+    let mut fields = CertificateParams::new(["127.0.0.1".into()]).unwrap();
+    if name.starts_with("old") {
+        fields.not_after = rcgen::date_time_ymd(2020, 1, 1);
+    }
+    let certificate = fields.signed_by(&key, &authority).unwrap();
     workspace.write(&format!("{name}-ca.pem"), authority.pem());
     workspace.write(&format!("{name}.pem"), certificate.pem());
     workspace.write(&format!("{name}.key"), key.serialize_pem());
@@ -105,6 +110,46 @@ async fn mutual_tls_works_and_a_stranger_is_not_trusted() {
 
     logs_in(&workspace, &trusting("server-ca.pem"), "PRIVATE KEY").await;
     assert_mentions(&refusal(&workspace, &trusting("client-ca.pem")).await, "certificate");
+}
+
+#[tokio::test]
+async fn an_expired_certificate_on_either_side_stops_the_start_and_is_named() {
+    let workspace = Workspace::new();
+    for (server, client) in [("old-server", "client"), ("server", "old-client")] {
+        [server, client].iter().for_each(|name| issue_certificate(&workspace, name));
+        let file = |name: &str, ending: &str| workspace.path(&format!("{name}{ending}")).display().to_string();
+        let (cert, key, ca) = (file(server, ".pem"), file(server, ".key"), file(client, "-ca.pem"));
+        let nats =
+            Nats::start(&format!("tls {{ cert_file: {cert:?}, key_file: {key:?}, ca_file: {ca:?}, verify: true }}"))
+                .await;
+        let (ca, cert, key) = (file(server, "-ca.pem"), file(client, ".pem"), file(client, ".key"));
+        let message =
+            refusal(&workspace, &["--nats", &nats.url(), "--nats-ca", &ca, "--nats-cert", &cert, "--nats-key", &key])
+                .await;
+        assert_mentions(&message.to_lowercase(), "expired");
+    }
+}
+
+#[tokio::test]
+async fn an_opened_server_takes_only_a_whole_join_string_for_its_mesh_which_no_agent_inherits() {
+    let (laptop, server, address) = (Workspace::new(), Workspace::new(), format!("127.0.0.1:{}", free_port()));
+    let mut closed = laptop.up(&[]).await;
+    let token = laptop.reach(&["token", "ann"]).await.ok();
+    assert_mentions(&laptop.reach(&["invite"]).await.failure(), "--nats-listen");
+    assert_mentions(&refusal(&laptop, &["--nats-listen", &address]).await, "stop it first");
+    closed.process.terminate().await;
+
+    let _open = laptop.up(&["--nats-listen", &address]).await;
+    let join = laptop.reach(&["invite"]).await.ok();
+    let wrapped = format!("{}\n {}\n", &join[..60], &join[60..]);
+    assert_eq!(server.up(&["--join", &wrapped]).await.with_token(&token).get("/v1/status").await.ok()["caller"], "ann");
+    assert_mentions(&refusal(&server, &["--nats", &address]).await, "certificate");
+    assert_mentions(&refusal(&server, &["--join", &join[..join.len() - 9]]).await, "cut short");
+    assert_mentions(&refusal(&server, &["--join", &join, "--mesh", "other"]).await, "add --mesh default");
+    server.write("agent.yaml", "name: nosy");
+    let mut run = server.command(&["run", "agent.yaml", "--", "env"]);
+    run.env("REACH_JOIN", &join);
+    assert!(!Workspace::output(run).await.ok().contains(&join));
 }
 
 const TLS_AGENT: &str = r#"

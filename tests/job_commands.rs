@@ -39,7 +39,8 @@ async fn a_folder_is_sent_without_what_git_ignores_and_results_never_replace_the
     assert_mentions(&lab.mesh.reach(&["job", "get", id, "--to", "p"]).await.failure(), "notes is there already");
     assert_eq!((lab.read("p/notes"), lab.read("p/score")), ("mine".into(), "0.9".into()));
 
-    let alone = lab.mesh.reach(&["job", "submit", "--follow", "--", "sh", "p/train.sh"]).await;
+    let alone =
+        lab.mesh.reach(&["job", "submit", "--follow", "--", "sh", "p/train.sh", "p/.git/HEAD", "p/data/big"]).await;
     assert_eq!(alone.stdout, "./p/train.sh\n");
     std::os::unix::fs::symlink("/etc", lab.mesh.path("p/etc")).unwrap();
     assert_mentions(

@@ -33,8 +33,10 @@ async fn a_restarted_worker_runs_its_job_again_at_once_with_the_same_output_fold
     let lab = Lab::start().await;
     let mut worker = lab.worker(&["--lease", "1h"]).await;
     let id = running(&lab, script(FIRST_IS_LONG)).await;
+    let only_once = running(&lab, json!({"command": FIRST_IS_LONG, "max_attempts": 1})).await;
     worker.kill();
     let _restarted = lab.worker(&[]).await;
+    until("the failed job has its checkpoint", async || lab.artifact_paths(&only_once).await == ["checkpoint"]).await;
     assert_eq!(outcomes(&lab.ended(&id).await), ["worker_lost", "succeeded"]);
     assert_eq!(lab.artifact(&id, "checkpoint").await, "attempt 1\nattempt 2\n");
 }
@@ -57,13 +59,14 @@ async fn one_signal_drains_and_a_second_hands_back_a_job_that_exits_0_on_term() 
     assert_eq!(outcomes(&lab.ended(&long).await), ["handed_back", "succeeded"]);
 }
 
+#[cfg(target_os = "linux")]
 #[tokio::test]
 async fn a_run_whose_supervisor_is_stopped_or_killed_is_no_success() {
     let lab = Lab::start().await;
     let _worker = lab.worker(&[]).await;
     for signal in ["TERM", "KILL"] {
         let command = format!(
-            "trap 'exit 0' TERM; [ $REACH_ATTEMPT -gt 1 ] || {{ echo $$ >>$LAB/pids; sleep 0.2; kill -{signal} $PPID; sleep 100 & wait; }}"
+            "trap 'exit 0' TERM; [ $REACH_ATTEMPT -gt 1 ] || {{ echo $$ >>$LAB/pids; setsid sleep 100 & echo $! >>$LAB/pids; sleep 0.2; kill -{signal} $PPID; sleep 100 & wait; }}"
         );
         assert_eq!(outcomes(&lab.ended(&lab.submit_job(script(&command)).await).await), ["worker_lost", "succeeded"]);
     }

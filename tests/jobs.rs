@@ -11,14 +11,14 @@ async fn a_job_gets_its_files_and_variables_and_leaves_its_log_and_what_it_wrote
     command.env("CLOUD_KEY", "not for jobs");
     let _worker = Lab::spawn_worker(command).await;
     let run = "#!/bin/sh\necho \"$LR $REACH_ATTEMPT [$CLOUD_KEY$REACH_NATS$CUDA_VISIBLE_DEVICES]\"; echo oops >&2
-        mkdir out; echo a >'out/a b'; echo b >$REACH_OUTPUT_DIR/notes; echo c >notes; : >empty; ln -s /etc/passwd leak; exit 3";
+        mkdir out; echo a >'out/a b'; echo b >$REACH_OUTPUT_DIR/notes; echo c >notes; : >empty; ln -s /etc/passwd leak; ln -s empty latest; exit 3";
     let job = json!({"command": ["./run"], "files": {"run": run, "notes": "old", "same": "x"}}).to_string();
     let submitted = lab.post("/v1/jobs", job.replacen('{', r#"{"env": {"LR": 0.10},"#, 1)).await.is(202).json();
     let id = submitted["job_id"].as_str().unwrap();
     let job = lab.ended(id).await;
     assert_eq!((&submitted["type"], &job["status"], &job["exit_code"]), (&json!("job"), &json!("failed"), &json!(3)));
     assert_eq!(lab.log(id).await, "0.10 1 []\noops\n");
-    assert_eq!(lab.artifact_paths(id).await, ["empty", "notes", "out/a b", "work/notes"]);
+    assert_eq!(lab.artifact_paths(id).await, ["empty", "latest", "notes", "out/a b", "work/notes"]);
     for (path, content) in [("empty", ""), ("notes", "b\n"), ("out/a%20b", "a\n"), ("work/notes", "c\n")] {
         assert_eq!(lab.artifact(id, path).await, content);
     }
@@ -63,6 +63,7 @@ async fn a_job_that_is_malformed_or_leads_out_of_its_folder_is_refused_with_the_
         (json!({"files": {"../up": ""}}), "leads out of the job's folder"),
         (json!({"files": {"/etc/cron.d/x": ""}}), "leads out of the job's folder"),
         (json!({"files": {"a": "", "a/b": ""}}), "where a file is"),
+        (json!({"files": {"a/": "text"}}), "not a file's path"),
         (json!({"outputs": ["../*"]}), "leads out of the job's folder"),
         (json!({"outputs": ["[a"]}), "malformed"),
         (json!({"env": {"A B": "1"}}), "not a variable's name"),
@@ -256,7 +257,7 @@ async fn past_256_mib_a_log_keeps_its_start_and_its_end_and_says_so() {
 async fn mounts_profiles_and_secrets_come_from_the_worker_that_declares_them() {
     let lab = Lab::start().await;
     let _plain = lab.worker(&[]).await;
-    let work = "cat data/table; which-python; printf 'key: hunter2-'; sleep 0.1; echo hunter2; echo ${#API_KEY}";
+    let work = "cat data/table; (echo gone >data/table) 2>/dev/null; which-python; printf 'key: hunter2-'; sleep 0.1; echo hunter2; echo ${#API_KEY}";
     let id =
         lab.submit_job(json!({"command": work, "mounts": ["data"], "profile": "torch", "secrets": ["API_KEY"]})).await;
     assert_mentions(lab.job(&id).await["reason"].as_str().unwrap(), "has the mount \"data\"");
@@ -308,12 +309,14 @@ async fn a_thousand_jobs_on_three_workers_run_once_each_and_are_listed_and_count
 
 #[tokio::test]
 async fn ended_jobs_are_removed_with_their_files_in_time_and_waiting_ones_are_not() {
-    let lab = Lab::on(Mesh::start().await, &["--job-retention", "1s"]).await;
+    let lab = Lab::on(Mesh::start().await, &["--job-retention", "2s"]).await;
     let _worker = lab.worker(&[]).await;
     let ended = lab.submit_job(script("head -c 3000000 /dev/zero | tee file")).await;
     lab.succeeded(&ended).await;
-    let waiting = lab.submit_job(json!({"command": "cat kept", "files": {"kept": "whole"}, "queue": "later"})).await;
     let full = lab.metric("reach_job_storage_fill_ratio", &[]).await;
+    let sweep = lab.submit_job(json!({"command": "sleep $S; echo $S", "sweep": {"S": [0, 5]}})).await;
+    assert_eq!(lab.succeeded(&sweep).await, "==> 0: S=0 <==\n0\n==> 1: S=5 <==\n5\n");
+    let waiting = lab.submit_job(json!({"command": "cat kept", "files": {"kept": "whole"}, "queue": "later"})).await;
     until("the job is gone", async || lab.get(&format!("/v1/jobs/{ended}")).await.status == 404).await;
     assert!(lab.metric("reach_job_storage_fill_ratio", &[]).await < full / 10.0);
     until("it is counted", async || lab.metric("reach_job_queue_depth", &["queue=\"\""]).await == 1.0).await;

@@ -26,6 +26,7 @@ mod ranking;
 mod registry;
 mod restarts;
 mod soak;
+mod spans;
 mod storage;
 mod support;
 mod task_events;

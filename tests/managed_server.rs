@@ -76,3 +76,33 @@ async fn another_sidecar_takes_it_over_when_its_owner_stops() {
     until("it has reconnected", async || near.metric("reach_broker_reconnects_total", &[]).await == 1.0).await;
     near.call("worker", json!({})).await.ok();
 }
+
+#[tokio::test]
+async fn a_copy_of_the_stopped_servers_folder_restores_tokens_tasks_and_jobs_elsewhere() {
+    let (old, new, mut agent) = (Workspace::new(), Workspace::new(), Agent::echo().await);
+    let mut sidecar = old.up(&[]).await;
+    let (token, mut worker) =
+        (old.reach(&["token", "ann"]).await.ok(), Lab::spawn_worker(old.command(&["worker", "--allow", "ann"])).await);
+    let ann = sidecar.with_token(&token);
+    sidecar.register("echo", &agent, json!({})).await;
+    let (done, job) = (
+        ann.submit(json!({"target": "echo", "payload": 1})).await,
+        ann.submit_job(script("echo 2 | tee result")).await,
+    );
+    tokio::join!(ann.settled(&done), ann.succeeded(&job));
+    agent.crash().await;
+    let waiting = ann.submit(json!({"target": "echo", "payload": 3})).await;
+    worker.terminate().await;
+    sidecar.process.terminate().await;
+
+    let copying = format!(
+        "mkdir -m 700 {1:?} && tar -C {0:?} -czf - nats | tar -C {1:?} -xzf -",
+        old.path("data"),
+        new.path("data")
+    );
+    assert!(std::process::Command::new("sh").args(["-c", &copying]).status().unwrap().success());
+    let restored = new.up(&[]).await;
+    let (ann, _agent) = (restored.with_token(&token), restored.echo("echo").await);
+    assert_eq!((&ann.task(&done).await["reply"], &ann.settled(&waiting).await["reply"]), (&json!(1), &json!(3)));
+    assert_eq!((ann.log(&job).await, ann.artifact(&job, "result").await), ("2\n".into(), "2\n".into()));
+}

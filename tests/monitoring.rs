@@ -87,3 +87,16 @@ async fn an_idle_sidecar_sends_the_broker_nothing() {
     sleep(seconds(6.0)).await;
     assert_eq!(sent().await, before);
 }
+
+#[tokio::test]
+async fn however_many_names_callers_register_the_series_are_bounded_and_every_call_is_counted() {
+    let (mesh, agent) = (Mesh::start().await, Agent::echo().await);
+    let (sidecar, names) = (mesh.sidecar().await, Vec::from_iter((0..1200).map(|number| format!("c{number}"))));
+    sidecar.register("many", &agent, json!({"capabilities": names})).await;
+    for name in &names {
+        sidecar.route(json!({"capability": name})).await.ok();
+    }
+    let series =
+        sidecar.get("/metrics").await.text().lines().filter(|line| line.starts_with("reach_calls_total")).count();
+    assert_eq!((series, sidecar.metric("reach_calls_total", &[]).await), (1001, 1200.0));
+}

@@ -147,7 +147,7 @@ fn describe_history(api: &mut Api) {
 fn describe_probes(api: &mut Api) {
     api.operation("get", "/v1/status", "The sidecar's version, mesh and broker").answers::<Status>(200);
     api.operation("get", "/healthz", "Whether the process is alive").answers::<Health>(200);
-    api.operation("get", "/readyz", "Whether the sidecar can route calls").answers::<Health>(200);
+    api.operation("get", "/readyz", "Whether the sidecar can route calls").query::<ReadyQuery>().answers::<Health>(200);
     api.operation("get", "/metrics", "Prometheus metrics").answers_with("200", "OK", json!({"text/plain": {}}));
     api.operation("get", "/openapi.json", "This document").answers_with("200", "OK", json!({"application/json": {}}));
 }

@@ -149,6 +149,13 @@ pub enum Match {
     Text,
 }
 
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct ReadyQuery {
+    /// Ready only if this sidecar's own agents answer too.
+    #[serde(default)]
+    pub agents: bool,
+}
+
 /// The answer to `GET /healthz` and `GET /readyz`.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Health {

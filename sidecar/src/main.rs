@@ -17,6 +17,7 @@ mod hosting;
 mod jobs;
 mod ledger;
 mod node;
+mod otlp;
 mod ranking;
 mod registry;
 mod retry;

@@ -14,6 +14,7 @@ use crate::{
     host,
     hosting::Hosting,
     jobs::Jobs,
+    otlp,
     ranking::Ranking,
     registry::Registry,
     routing::Router,
@@ -48,6 +49,7 @@ impl Node {
         limits: Limits,
     ) -> anyhow::Result<Self> {
         host::raise_open_file_limit();
+        otlp::start(if home.is_some() { "reach-sidecar" } else { "reach-worker" })?;
         let bus = broker.connect(mesh).await?;
         if bus.is_cluster() && bus.server_version().starts_with("2.9.") {
             tracing::warn!("a cluster of nats-server 2.9 can strand queued tasks when a node fails: upgrade it");

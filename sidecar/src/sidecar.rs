@@ -1,12 +1,6 @@
 //! A whole sidecar: its parts put together, started and stopped in order.
 
-use std::{
-    fs,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
-    path::Path,
-    sync::Arc,
-    time::Duration,
-};
+use std::{fs, net::SocketAddr, path::Path, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use reach_schemas::{AgentId, EntryKind, Manifest, MeshName};
@@ -81,11 +75,9 @@ pub struct Sidecar {
 impl Sidecar {
     /// Joins the mesh. HTTP requests wait until [`Self::open`].
     pub async fn join(settings: Settings, listeners: Listeners, data_dir: &DataDir) -> anyhow::Result<Self> {
-        let mut address = listeners.api.local_addr()?;
+        let address = listeners.api.local_addr()?;
         let require_token = settings.require_token || !address.ip().to_canonical().is_loopback();
-        if address.ip().is_unspecified() {
-            address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
-        }
+        let address = host::reachable(address);
         let home = data_dir.home(&settings.mesh, listeners.asked_for)?;
         let max_body = settings.limits.max_body;
         let Node { bus, tokens, hosting, router, jobs } =

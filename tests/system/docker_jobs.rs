@@ -32,6 +32,7 @@ async fn a_job_writes_outputs_and_256_mb_of_shared_memory_as_the_workers_user_an
     assert_mentions(&lab.run_job(json!({"command": "ls /sys/class/net", "network": true})).await, "eth0");
     let unusable = lab.ended(&lab.submit_job(json!({"command": "true", "image": "Not A Name"})).await).await;
     assert_eq!(outcomes(&unusable), ["setup_failed"]);
+    assert_eq!(outcomes(&lab.ended(&lab.submit_job(script("exit 125")).await).await), ["failed"]);
 }
 
 #[tokio::test]
@@ -52,6 +53,13 @@ async fn no_container_outlives_a_cancel_a_timeout_its_worker_or_its_supervisor()
     );
     assert_eq!((outcomes(&lab.ended(&late).await), containers_of(&late)), (vec!["timeout"], String::new()));
 
+    let unsupervised = start(json!({})).await;
+    shell(&format!("pkill -KILL -P {} -f __supervise", worker.id()));
+    assert_eq!(
+        (outcomes(&lab.ended(&unsupervised).await), containers_of(&unsupervised)),
+        (vec!["worker_lost"], String::new())
+    );
+
     let orphan = start(json!({})).await;
     worker.kill();
     until("the supervisor has removed it", async || containers_of(&orphan).is_empty()).await;
@@ -60,7 +68,7 @@ async fn no_container_outlives_a_cancel_a_timeout_its_worker_or_its_supervisor()
     let abandoned = start(json!({})).await;
     worker.signal(Signal::STOP);
     shell(&format!(
-        "supervisor=$(pgrep -P {}); client=$(pgrep -P $supervisor); kill -KILL $supervisor $client",
+        "supervisor=$(pgrep -P {} -f __supervise); client=$(pgrep -P $supervisor); kill -KILL $supervisor $client",
         worker.id()
     ));
     worker.kill();

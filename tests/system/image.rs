@@ -2,34 +2,49 @@
 
 use std::process::Command;
 
+/// The repository.
+pub const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
+/// Debian's, with what `venv` needs.
+pub const PYTHON: &str = "/usr/bin/python3 /usr/lib/python3.* /usr/share/python-wheels";
+
 /// Runs a shell script that must succeed, and returns what it printed.
 #[track_caller]
 pub fn shell(script: &str) -> String {
     let output = Command::new("bash").args(["-euo", "pipefail", "-c", script]).output().unwrap();
-    assert!(output.status.success(), "{script}\n{}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8_lossy(&output.stdout).trim().into()
+    let [printed, said] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(output.status.success(), "{said}{printed}\n{script}");
+    printed.trim().into()
+}
+
+/// As [`shell`], while the test's other work goes on.
+pub async fn in_background(script: String) -> String {
+    tokio::task::spawn_blocking(move || shell(&script)).await.unwrap()
 }
 
 /// Removed when dropped.
 pub struct Image(pub String);
 
-/// Debian's, with what `venv` needs.
-pub const PYTHON: &str = "/usr/bin/python3 /usr/lib/python3.* /usr/share/python-wheels";
-
 impl Image {
-    /// BusyBox, the files and folders at `paths`, and the libraries that those need.
+    /// Only a name.
+    pub fn unbuilt() -> Self {
+        Self(format!("reach-test-{:x}", rand::random::<u64>()))
+    }
+
+    /// BusyBox, what lies at `paths`, and the libraries that those need. `FROM=TO` puts a file elsewhere.
     pub fn of(paths: &str) -> Self {
-        let image = Self(format!("reach-test-{:x}", rand::random::<u64>()));
-        shell(&format!(
-            r#"root=$(mktemp -d); trap 'rm -rf "$root"' EXIT; chmod 755 "$root"; mkdir -m 1777 "$root/tmp"; mkdir "$root/bin"
-            paths=$(echo /bin/busybox {paths})
-            libraries=$(find -L $paths -type f \( -perm -u+x -o -name '*.so' \) -not -name '*.py' -exec ldd {{}} + 2>/dev/null | grep -o '/[^ :]* (' | tr -d ' (' | sort -u || true)
-            cp -RL --parents $paths $libraries "$root" 2>/dev/null || true
-            for applet in $(busybox --list); do [ -e "$root/bin/$applet" ] || ln -s busybox "$root/bin/$applet"; done
-            tar -C "$root" -cf - . | docker import --change 'ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin:/bin' - {}"#,
-            image.0
-        ));
+        let image = Self::unbuilt();
+        shell(&format!("bash {ROOT}/tests/system/make_image.sh {} {paths}", image.0));
         image
+    }
+
+    /// Stands in for the Rust image. Its `cargo` only delivers the program under test.
+    pub fn builder() -> Self {
+        let cargo = format!("{ROOT}/tests/system/cargo_stand_in.sh=/usr/local/bin/cargo");
+        Self::of(&format!(
+            "{cargo} {}=/built/reach /dev/null=/etc/ssl/certs/ca-certificates.crt",
+            env!("CARGO_BIN_EXE_reach")
+        ))
     }
 }
 

@@ -1,9 +1,12 @@
-//! Tests that need more of the machine: a Docker engine, or sshd. `make test-all` runs them.
+//! Tests that need more of the machine: a Docker engine, sshd or Prometheus. `make test-all` runs them.
 
 #![allow(clippy::unwrap_used)]
 
+mod compose;
 mod docker_jobs;
 mod image;
+mod monitoring;
+mod second_machine;
 mod ssh_jobs;
 #[allow(dead_code, unused_imports, reason = "each test program uses a part of the fixtures")]
 #[path = "../support/mod.rs"]

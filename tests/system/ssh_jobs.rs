@@ -20,7 +20,7 @@ impl Host {
             relay.port
         ));
         let session = format!(
-            "cd {folder}remote && PATH={folder}bin:/usr/bin:/bin LAB={folder} exec sh -c \"$SSH_ORIGINAL_COMMAND\""
+            "echo Welcome; cd {folder}remote && PATH={folder}bin:/usr/bin:/bin LAB={folder} exec sh -c \"$SSH_ORIGINAL_COMMAND\""
         );
         let server = format!(
             "ListenAddress 127.0.0.1:{port}\nHostKey {folder}host.key\nAuthorizedKeysFile {folder}user.key.pub\nStrictModes no\n\
@@ -54,13 +54,22 @@ async fn a_job_runs_on_the_host_of_an_openags_config_with_its_files_cards_and_se
         host.relay.port
     );
     lab.mesh.write("config.yaml", format!("remote_servers:\n  - {server}\n"));
-    let mut command = lab.worker_command(&["--config", "config.yaml", "--ssh-config", "ssh_config", "--secret", "KEY"]);
+    let mut command = lab.worker_command(&[
+        "--config",
+        "config.yaml",
+        "--ssh-config",
+        "ssh_config",
+        "--secret",
+        "KEY",
+        "--profile",
+        "gone=/absent",
+    ]);
     command.env("KEY", "it's secret");
     let _worker = Lab::spawn_worker(command).await;
-    let run = "printf '%s|' \"$@\" \"$TEXT\" \"$KEY\" $CUDA_VISIBLE_DEVICES; pwd | grep -c /remote/; echo 1 >'a b'; echo 2 >$REACH_OUTPUT_DIR/best; exit 5";
+    let run = "printf '%s|' \"$@\" \"$TEXT\" \"$KEY\" $CUDA_VISIBLE_DEVICES; pwd | grep -c /remote/; rm stale.csv; echo 1 >'a b'; echo 2 >$REACH_OUTPUT_DIR/best; exit 5";
     let awkward = "it's $(touch pwned) `id` \"quoted\"\nnext";
-    let files = json!({"run.sh": run, "same": ""});
-    let id = lab.submit_job(json!({"command": ["sh", "run.sh", awkward], "files": files, "env": {"TEXT": awkward}, "gpus": 2, "secrets": ["KEY"]})).await;
+    let files = json!({"run.sh": run, "same": "", "stale.csv": ""});
+    let id = lab.submit_job(json!({"command": ["sh", "run.sh", awkward], "files": files, "env": {"TEXT": awkward}, "gpus": 2, "outputs": ["a*", "*.csv"], "secrets": ["KEY"]})).await;
     let job = lab.ended(&id).await;
     assert_eq!(lab.log(&id).await, format!("{awkward}|{awkward}|***|1,2|1\n"));
     assert_eq!((&job["exit_code"], &job["attempts"][0]["host"]), (&json!(5), &json!("gpu-server-1")));
@@ -72,6 +81,8 @@ async fn a_job_runs_on_the_host_of_an_openags_config_with_its_files_cards_and_se
         shell(&format!("find {:?} -name {id}", lab.mesh.path("remote"))).is_empty()
     })
     .await;
+    let unready = lab.ended(&lab.submit_job(json!({"command": "true", "profile": "gone"})).await).await;
+    assert_eq!(unready["reason"], "setup_failed: there is no /absent on this machine");
     assert!(lab.run_job(job_with_requirement(&lab).await).await.ends_with("hello from a wheel\n"));
 }
 

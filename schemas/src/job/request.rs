@@ -270,10 +270,8 @@ impl JobRequest {
         let is_blank = matches!(&self.command, Some(Command::Shell(script)) if script.trim().is_empty());
         require(!is_blank && words.first().is_some_and(|program| !program.is_empty()), "give a `command`")?;
         require(!words.iter().any(|word| word.contains('\0')), "the command holds a NUL character")?;
-        self.files
-            .keys()
-            .chain(self.outputs.iter().flatten())
-            .try_for_each(|path| check_path(path.trim_end_matches('/')))?;
+        self.files.keys().try_for_each(|path| check_path(path))?;
+        self.outputs.iter().flatten().try_for_each(|glob| check_path(glob.trim_end_matches('/')))?;
         self.env.iter().try_for_each(|(name, value)| check_variable(name, std::slice::from_ref(value)))?;
         self.sweep.iter().try_for_each(|(name, values)| check_variable(name, values))?;
         require(

@@ -112,18 +112,21 @@ impl Api {
 
     /// The context of the call that this one serves, or a new one.
     fn context_of(&self, request: &Request, fields: &mut CallRequest<()>) -> Result<Context> {
-        if let Some(passed_on) = request.head.headers.get(REACH_CONTEXT).filter(|value| !value.is_empty()) {
-            return Context::from_header(passed_on.as_bytes());
-        }
         let parent =
             request.head.headers.get(TRACEPARENT).and_then(|value| value.to_str().ok()?.parse::<TraceParent>().ok());
-        Ok(parent.and_then(|parent| self.delivery.context_of(parent.span)).unwrap_or_else(|| {
-            let trace_id = fields
-                .trace_id
-                .take()
-                .unwrap_or_else(|| parent.map_or_else(rand::random, |parent| parent.trace).into());
-            Context::root(trace_id, parent.is_some_and(|parent| parent.sampled))
-        }))
+        let mut context = match request.head.headers.get(REACH_CONTEXT).filter(|value| !value.is_empty()) {
+            Some(passed_on) => Context::from_header(passed_on.as_bytes())?,
+            None => parent.and_then(|parent| self.delivery.context_of(parent.span)).unwrap_or_else(|| {
+                Context::root(
+                    fields
+                        .trace_id
+                        .take()
+                        .unwrap_or_else(|| parent.map_or_else(rand::random, |parent| parent.trace).into()),
+                )
+            }),
+        };
+        context.join(parent);
+        Ok(context)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use reach_schemas::{ErrorCode, Health, Result, Status};
+use reach_schemas::{ErrorCode, Health, ReadyQuery, Result, Status};
 use tokio::time::timeout;
 
 use super::{
@@ -16,13 +16,15 @@ impl Api {
         response::json(&Health { status: "ok".into() })
     }
 
-    pub(super) fn readiness(&self) -> Result<Response> {
+    pub(super) fn readiness(&self, ReadyQuery { agents }: ReadyQuery) -> Result<Response> {
         let (code, missing) = if self.hosting.is_stopping() {
             (ErrorCode::AgentUnreachable, "the sidecar is shutting down")
         } else if !self.bus.is_connected() {
             (ErrorCode::BrokerUnavailable, "the connection to the NATS broker is down")
         } else if !self.registry.is_current() || !self.tokens.is_current() {
             (ErrorCode::BrokerUnavailable, "the registry is not yet loaded from JetStream")
+        } else if agents && !self.hosting.are_all_live() {
+            (ErrorCode::AgentUnreachable, "an agent of this sidecar does not answer")
         } else {
             return Ok(response::json(&Health { status: "ready".into() }));
         };

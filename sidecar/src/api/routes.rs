@@ -181,7 +181,7 @@ impl Api {
             Resource::Ratings => Box::pin(self.rate(request, caller)).await,
             Resource::Status => Ok(self.status(caller)),
             Resource::Health => Ok(Self::health()),
-            Resource::Ready => self.readiness(),
+            Resource::Ready => self.readiness(request.query()?),
             Resource::Metrics => Ok(Box::pin(self.metrics()).await),
             Resource::OpenApi => Ok(response::bytes(response::JSON, reach_schemas::OPENAPI)),
         }

@@ -8,15 +8,21 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow, bail, ensure};
 use async_nats::{ConnectErrorKind, ConnectOptions, Event, ServerAddr};
 use percent_encoding::percent_decode_str;
 use reach_schemas::MeshName;
 use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::Instant};
+use tokio_rustls::rustls::{
+    self, CertificateError, RootCertStore,
+    client::verify_server_cert_signed_by_trust_anchor,
+    pki_types::{CertificateDer, UnixTime, pem::PemObject},
+    server::ParsedCertificate,
+};
 
-use super::{Bus, Clock, Connection, Link};
-use crate::{retry, secret::Secret};
+use super::{Bus, Clock, Connection, Invitation, Link, invitation::Pin, login::USER};
+use crate::{host::files, retry, secret::Secret};
 
 /// A NATS server or cluster, with credentials.
 #[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
@@ -25,12 +31,24 @@ pub struct Broker {
     /// Servers to use, as nats://[USER:PASSWORD@|TOKEN@]HOST[:PORT] or tls://…, comma-separated
     #[arg(long = "nats", env = "REACH_NATS", value_name = "URL[,URL]", hide_env_values = true)]
     pub urls: Option<Secret>,
+    /// In place of --nats: what `reach invite` prints on the machine that runs the mesh
+    #[arg(long, env = "REACH_JOIN", value_name = "STRING", conflicts_with = "urls", hide_env_values = true)]
+    pub join: Option<Secret>,
     /// User name
     #[arg(long = "nats-user", env = "REACH_NATS_USER", requires = "urls")]
     pub user: Option<String>,
     /// That user's password
     #[arg(long = "nats-password", env = "REACH_NATS_PASSWORD", requires = "user", hide_env_values = true)]
     pub password: Option<Secret>,
+    /// A file that holds that password
+    #[arg(
+        long = "nats-password-file",
+        env = "REACH_NATS_PASSWORD_FILE",
+        value_name = "FILE",
+        requires = "user",
+        conflicts_with = "password"
+    )]
+    pub password_file: Option<PathBuf>,
     /// The server's token
     #[arg(
         long = "nats-token",
@@ -74,12 +92,15 @@ type UrlLogin = (String, Option<String>);
 
 impl Broker {
     pub fn is_given(&self) -> bool {
-        self.urls.is_some()
+        self.urls.is_some() || self.join.is_some()
     }
 
     /// The same settings, usable from any working folder.
     pub fn with_absolute_paths(mut self) -> io::Result<Self> {
-        for file in [&mut self.creds, &mut self.ca, &mut self.cert, &mut self.key, &mut self.disk].into_iter().flatten()
+        for file in
+            [&mut self.password_file, &mut self.creds, &mut self.ca, &mut self.cert, &mut self.key, &mut self.disk]
+                .into_iter()
+                .flatten()
         {
             *file = path::absolute(&file)?;
         }
@@ -98,13 +119,16 @@ impl Broker {
             let holds = |secret: &String| {
                 if secret.len() < 8 { value == *secret && name.contains("NATS") } else { value.contains(secret) }
             };
-            !(name.starts_with("REACH_NATS") || name.starts_with("REACH_TOKEN") || secrets.iter().any(holds))
+            !(name.starts_with("REACH_NATS")
+                || name.starts_with("REACH_TOKEN")
+                || name == "REACH_JOIN"
+                || secrets.iter().any(holds))
         })
     }
 
     /// Every text that would let its holder log in.
     fn secrets(&self) -> Vec<String> {
-        let flags = [&self.password, &self.nats_token, &self.nkey].into_iter().flatten();
+        let flags = [&self.join, &self.password, &self.nats_token, &self.nkey].into_iter().flatten();
         let in_url = self.servers().ok().and_then(|(_, login)| login).map(|(user, password)| password.unwrap_or(user));
         let encoded_url = self.urls.iter().filter(|urls| urls.expose().contains('@'));
         flags.chain(encoded_url).map(|secret| secret.expose().to_owned()).chain(in_url).collect()
@@ -137,7 +161,9 @@ impl Broker {
             None => ConnectOptions::new(),
         };
         if let Some(user) = &self.user {
-            options = options.user_and_password(user.clone(), self.password.as_ref().map_or("", Secret::expose).into());
+            let in_file = self.password_file.as_deref().map(files::read_text).transpose()?;
+            let password = in_file.as_deref().map(str::trim).or(self.password.as_ref().map(Secret::expose));
+            options = options.user_and_password(user.clone(), password.unwrap_or_default().into());
         }
         if let Some(token) = &self.nats_token {
             options = options.token(token.expose().into());
@@ -160,6 +186,7 @@ impl Broker {
             options = options.add_root_certificates(ca.clone()).require_tls(true);
         }
         if let (Some(cert), Some(key)) = (&self.cert, &self.key) {
+            ensure!(!has_expired(cert), "the certificate in {} has expired: renew it", cert.display());
             options = options.add_client_certificate(cert.clone(), key.clone()).require_tls(true);
         }
         Ok(options)
@@ -167,16 +194,29 @@ impl Broker {
 
     /// Connects once. After that the connection is restored for as long as the process lives.
     pub async fn connect(&self, mesh: MeshName) -> anyhow::Result<Bus> {
-        let (servers, login) = self.servers()?;
+        let (mut pin, (mut servers, login)) = (None, self.servers()?);
+        let mut options = self.log_in(login).await?;
+        if let Some(invitation) = self.join.as_ref().map(Invitation::parse).transpose()? {
+            if let Some(other) = invitation.mesh.filter(|invited| *invited != mesh) {
+                bail!("the join string is for the mesh \"{other}\": add --mesh {other}");
+            }
+            servers = invitation
+                .addresses
+                .iter()
+                .map(|address| format!("tls://{address}").parse())
+                .collect::<Result<_, _>>()?;
+            let (verifier, tls) = Pin::new(invitation.pin);
+            options =
+                options.user_and_password(USER.into(), invitation.password.expose().into()).retain_servers_order();
+            (options, pin) = (options.tls_client_config(tls).require_tls(true), Some(verifier));
+        }
+        // With the defaults, a dead server would go unnoticed for three minutes. Where there is another, go there soon.
+        let ping_interval = Duration::from_secs(if servers.len() > 1 && pin.is_none() { 2 } else { 10 });
         let addresses: Vec<_> = servers.iter().map(|server| format!("{}:{}", server.host(), server.port())).collect();
         let (link_changes, link) = watch::channel(Link { connected: true, since: Instant::now(), reconnects: 0 });
-        let client = self
-            .log_in(login)
-            .await?
-            .name("agent-reach")
+        let client = options.name("agent-reach")
             .connection_timeout(Duration::from_secs(3))
-            // With the defaults, a dead server would go unnoticed for three minutes.
-            .ping_interval(Duration::from_secs(10))
+            .ping_interval(ping_interval)
             .reconnect_delay_callback(|attempt| {
                 retry::delay(attempt.saturating_sub(1) as u32, Duration::from_millis(250))
             })
@@ -187,14 +227,21 @@ impl Broker {
             .connect(servers)
             .await
             .map_err(|error| {
-                let next_step = match error.kind() {
+                let addresses = addresses.join(", ");
+if pin.is_some_and(|pin| pin.saw_another()) && error.kind() != ConnectErrorKind::AuthorizationViolation {
+    return anyhow!("the server at {addresses} shows another certificate than the join string names, so it was sent no credentials. Get a new string with `reach invite`");
+}
+let next_step = match error.kind() {
+_ if error.to_string().to_lowercase().contains("expired") => "renew that certificate, or check this machine's clock",
+ConnectErrorKind::AuthorizationViolation if self.join.is_some() => "get a new join string with `reach invite`",
                     ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
                         "check the credentials"
                     }
-                    ConnectErrorKind::Tls => "check the certificates and --nats-ca",
+                    _ if error.to_string().contains("Certificate") && self.cert.is_some() => "check --nats-ca and --nats-cert",
+ConnectErrorKind::Tls => "check the certificates and --nats-ca",
                     _ => "check the address, and that the server is running",
                 };
-                anyhow!("cannot connect to NATS at {}: {error}; {next_step}", addresses.join(", "))
+                anyhow!("cannot connect to NATS at {addresses}: {error}; {next_step}")
             })?;
         Ok(Bus(Arc::new(Connection {
             client,
@@ -205,6 +252,16 @@ impl Broker {
             disk: self.disk.clone(),
         })))
     }
+}
+
+/// A server would refuse it without saying why.
+fn has_expired(file: &path::Path) -> bool {
+    let Ok(certificate) = CertificateDer::from_pem_file(file) else { return false };
+    // Its dates are checked before its issuer, so no root is needed.
+    let verdict = ParsedCertificate::try_from(&certificate).and_then(|parsed| {
+        verify_server_cert_signed_by_trust_anchor(&parsed, &RootCertStore::empty(), &[], UnixTime::now(), &[])
+    });
+    matches!(verdict, Err(rustls::Error::InvalidCertificate(CertificateError::ExpiredContext { .. })))
 }
 
 fn follow(link: &watch::Sender<Link>, event: Event) {

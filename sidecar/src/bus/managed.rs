@@ -2,15 +2,13 @@
 
 use std::{
     env, fs,
-    net::Ipv4Addr,
+    net::SocketAddr,
     path::{Path, PathBuf},
     process::Stdio,
     time::Duration,
 };
 
 use anyhow::{Context, bail};
-use serde::{Deserialize, Serialize};
-use serde_json::json;
 use tokio::{
     io::AsyncReadExt,
     net::TcpStream,
@@ -20,11 +18,10 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::Broker;
+use super::{Broker, Login};
 use crate::{
-    host::{self, Child, files},
+    host::{Child, files},
     retry::Backoff,
-    secret::Secret,
 };
 
 /// Long enough to recover a large store after a crash.
@@ -66,32 +63,6 @@ impl Program {
     }
 }
 
-/// Kept across restarts, so that other sidecars on this machine reconnect by themselves.
-#[derive(Serialize, Deserialize)]
-struct Login {
-    port: u16,
-    password: Secret,
-}
-
-impl Login {
-    const USER: &str = "reach";
-
-    fn read(folder: &Path) -> Option<Self> {
-        serde_json::from_slice(&fs::read(folder.join("login.json")).ok()?).ok()
-    }
-
-    fn broker(&self, folder: &Path) -> Broker {
-        let urls = Some(format!("nats://127.0.0.1:{}", self.port).as_str().into());
-        Broker {
-            urls,
-            user: Some(Self::USER.into()),
-            password: Some(self.password.clone()),
-            disk: Some(folder.into()),
-            ..Default::default()
-        }
-    }
-}
-
 /// This process's part in the server: running it, or standing by to run it when its owner stops.
 pub struct ManagedServer {
     stop: CancellationToken,
@@ -100,23 +71,32 @@ pub struct ManagedServer {
 
 impl ManagedServer {
     /// Starts the server of `folder`, or joins it if another process already runs it.
-    pub async fn start_or_join(folder: PathBuf, program: Option<PathBuf>) -> anyhow::Result<(Broker, Self)> {
+    pub async fn start_or_join(
+        folder: PathBuf,
+        program: Option<PathBuf>,
+        open_at: Option<SocketAddr>,
+    ) -> anyhow::Result<(Broker, Self)> {
         files::create_private_folder(&folder)?;
         let (deadline, stop, lock) =
             (Instant::now() + START_TIMEOUT, CancellationToken::new(), folder.join("owner.lock"));
         loop {
             if let Some(owner_lock) = files::try_lock(&lock)? {
-                let (launcher, login) = Launcher::prepare(folder.clone(), program, owner_lock).await?;
+                let (launcher, login) = Launcher::prepare(folder.clone(), program, open_at, owner_lock).await?;
                 let server = launcher.launch().await?;
                 return Ok((
-                    login.broker(&folder),
+                    login.broker(&folder)?,
                     Self { supervisor: tokio::spawn(launcher.supervise(server, stop.clone())), stop },
                 ));
             }
             if let Some(login) = Login::read(&folder)
-                && greets(login.port).await
+                && greets(login.address()).await
             {
-                let broker = login.broker(&folder);
+                let is_as_asked = open_at.is_none() || open_at == login.open_at;
+                anyhow::ensure!(
+                    is_as_asked,
+                    "another `reach up` runs this data folder's NATS without that --nats-listen: stop it first"
+                );
+                let broker = login.broker(&folder)?;
                 return Ok((
                     broker,
                     Self { supervisor: tokio::spawn(stand_by(folder, program, lock, stop.clone())), stop },
@@ -138,7 +118,8 @@ async fn stand_by(folder: PathBuf, program: Option<PathBuf>, lock: PathBuf, stop
             tokio::task::spawn_blocking(move || fs::File::open(lock).and_then(|file| file.lock().map(|()| file)))
                 .await??;
         tracing::info!("the `reach up` that ran nats-server has stopped; taking the server over");
-        let (launcher, _) = Launcher::prepare(folder, program, owner_lock).await?;
+        let open_at = Login::read(&folder).and_then(|login| login.open_at);
+        let (launcher, _) = Launcher::prepare(folder, program, open_at, owner_lock).await?;
         anyhow::Ok((launcher.relaunch().await, launcher))
     };
     match stop.run_until_cancelled(taking_over).await {
@@ -148,37 +129,21 @@ async fn stand_by(folder: PathBuf, program: Option<PathBuf>, lock: PathBuf, stop
     }
 }
 
-fn configure(folder: &Path, program: &Program) -> anyhow::Result<Login> {
-    let login = match Login::read(folder) {
-        Some(login) if std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, login.port)).is_ok() => login,
-        _ => Login { port: host::free_port()?, password: Secret::generate("") },
-    };
-    // Relative paths: the server runs in `folder`, whose name then needs no quoting.
-    let mut config = json!({
-        "listen": format!("127.0.0.1:{}", login.port),
-        "authorization": {"user": Login::USER, "password": login.password},
-        "jetstream": {"store_dir": "."},
-        "log_file": "server.log",
-        "logfile_size_limit": 8 << 20,
-    });
-    if program.can_sync_every_write() {
-        config["jetstream"]["sync_interval"] = "always".into();
-    }
-    files::write_private(&folder.join("server.conf"), format!("{config:#}\n").as_bytes())?;
-    files::write_private(&folder.join("login.json"), &serde_json::to_vec(&login)?)?;
-    Ok(login)
-}
-
 struct Launcher {
     folder: PathBuf,
     program: Program,
-    port: u16,
+    address: SocketAddr,
     store_lock: fs::File,
     _owner_lock: fs::File,
 }
 
 impl Launcher {
-    async fn prepare(folder: PathBuf, program: Option<PathBuf>, owner_lock: fs::File) -> anyhow::Result<(Self, Login)> {
+    async fn prepare(
+        folder: PathBuf,
+        program: Option<PathBuf>,
+        open_at: Option<SocketAddr>,
+        owner_lock: fs::File,
+    ) -> anyhow::Result<(Self, Login)> {
         let (program, deadline) = (Program::find(program.as_deref()).await?, Instant::now() + START_TIMEOUT);
         // The server inherits this lock, so that a server whose owner was killed is gone before the next starts.
         let store_lock = loop {
@@ -187,8 +152,8 @@ impl Launcher {
                 None => pause_until(deadline).await.context("an earlier nats-server still uses this data folder")?,
             }
         };
-        let login = configure(&folder, &program)?;
-        Ok((Self { folder, program, port: login.port, store_lock, _owner_lock: owner_lock }, login))
+        let login = Login::configure(&folder, open_at, program.can_sync_every_write())?;
+        Ok((Self { folder, program, address: login.address(), store_lock, _owner_lock: owner_lock }, login))
     }
 
     async fn launch(&self) -> anyhow::Result<Child> {
@@ -204,7 +169,7 @@ impl Launcher {
         let mut server = Child::spawn(&mut command).context("cannot start nats-server")?;
         let log = self.folder.join("server.log");
         let deadline = Instant::now() + START_TIMEOUT;
-        while !greets(self.port).await {
+        while !greets(self.address).await {
             tokio::select! {
                 status = server.wait() => bail!("nats-server stopped at once ({}); see {}", status?, log.display()),
                 paused = pause_until(deadline) => paused.with_context(|| format!("nats-server is silent; see {}", log.display()))?,
@@ -236,11 +201,11 @@ impl Launcher {
     }
 }
 
-/// Whether a NATS server is accepting clients on the port.
-async fn greets(port: u16) -> bool {
+/// Whether a NATS server is accepting clients there.
+async fn greets(address: SocketAddr) -> bool {
     let greeting = async {
         let mut word = [0; 4];
-        TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?.read_exact(&mut word).await.map(|_| word)
+        TcpStream::connect(address).await?.read_exact(&mut word).await.map(|_| word)
     };
     matches!(tokio::time::timeout(Duration::from_secs(1), greeting).await, Ok(Ok(word)) if &word == b"INFO")
 }

@@ -6,7 +6,7 @@ use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use reach_schemas::{Agent, AgentId, CallRequest, ErrorCode, Result, TraceId};
 use serde::{Deserialize, Serialize};
 
-use crate::{bus::ServerTime, digest::digest};
+use crate::{bus::ServerTime, digest::digest, telemetry::spans};
 
 const DEFAULT_MAX_HOPS: u32 = 8;
 const HIGHEST_MAX_HOPS: u32 = 32;
@@ -18,6 +18,8 @@ const HEADER_VERSION: &str = "1.";
 pub struct Context {
     pub trace_id: TraceId,
     pub sampled: bool,
+    /// The span that its sender was in, by `traceparent` or by the call that it serves.
+    pub outer_span: Option<u64>,
     /// Whether the tree's first sender had a token.
     pub is_verified: bool,
     /// The agents so far, from the first sender on.
@@ -34,10 +36,11 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn root(trace_id: TraceId, sampled: bool) -> Self {
+    pub fn root(trace_id: TraceId) -> Self {
         Self {
             trace_id,
-            sampled,
+            sampled: false,
+            outer_span: None,
             is_verified: false,
             chain: Vec::new(),
             hops: 0,
@@ -124,6 +127,16 @@ impl Context {
         })
     }
 
+    /// Joins the trace that the sender's `traceparent` names. For a first call, that also decides on sampling.
+    pub fn join(&mut self, given: Option<TraceParent>) {
+        let given = given.filter(|given| given.trace == self.trace_parent(0).trace);
+        self.outer_span = given.map(|given| given.span).or(self.outer_span);
+        if self.parent.is_none() {
+            self.sampled =
+                spans::is_sampled(|| self.trace_parent(0).trace, given.map(|given| (given.span, given.sampled)));
+        }
+    }
+
     pub fn trace_parent(&self, span: u64) -> TraceParent {
         let id = self.trace_id.as_str();
         let own_bits = u128::from_str_radix(id, 16).ok().filter(|bits| id.len() == 32 && *bits != 0);
@@ -172,7 +185,7 @@ mod tests {
 
     #[test]
     fn the_ninth_hop_is_refused_even_for_a_reentrant_agent() {
-        let (again, mut context) = (agent("again", true), Context::root(1.into(), false));
+        let (again, mut context) = (agent("again", true), Context::root(1.into()));
         for _ in 0..8 {
             context.check(&again).unwrap();
             context = Context::from_header(context.entering(&again.id).to_header().as_bytes()).unwrap();
@@ -182,7 +195,7 @@ mod tests {
 
     #[test]
     fn only_a_first_call_can_raise_the_limit() {
-        let mut first = Context::root(1.into(), false);
+        let mut first = Context::root(1.into());
         first.extend(&mut CallRequest { max_hops: Some(12), ..Default::default() }).unwrap();
         let mut nested = first.entering(&agent("a", false).id);
         nested

@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     access::Sender,
     bus::ServerTime,
-    telemetry::{Entry, Standing},
+    telemetry::{Entry, Standing, spans},
 };
 
 /// What every entrance builds, and the router takes.
@@ -49,6 +49,20 @@ pub struct Envelope {
 impl Envelope {
     pub fn new_call_id() -> u64 {
         rand::random::<u64>().max(1)
+    }
+
+    /// The id of the span of one attempt. The call's own span has the call's id.
+    pub fn span_id(&self, attempt: u32) -> u64 {
+        self.call.wrapping_add(attempt.into())
+    }
+
+    /// Where that span stands, or with attempt 0 the call's own. `None` unless it is to be recorded.
+    pub fn span_place(&self, attempt: u32) -> Option<spans::Place> {
+        (self.context.sampled && spans::is_on()).then(|| spans::Place {
+            trace: self.context.trace_parent(0).trace,
+            id: self.span_id(attempt),
+            parent: if attempt == 0 { self.context.outer_span } else { Some(self.call) },
+        })
     }
 
     /// What the envelope has to say in the call log.

@@ -33,8 +33,8 @@ struct Block {
     execution_mode: Option<SandboxKind>,
     remote_server: Option<String>,
     gpu_count: Option<u32>,
-    #[serde(alias = "experiment_timeout")]
     timeout: Option<Seconds>,
+    experiment_timeout: Option<Seconds>,
     auto_fix: Option<AutoFix>,
 }
 
@@ -94,7 +94,7 @@ impl Compute {
         self.sandbox = self.sandbox.or(block.execution_mode).or(file.experiment_sandbox);
         self.remote_server = self.remote_server.take().or(filled(block.remote_server));
         self.gpus = self.gpus.or(block.gpu_count);
-        self.timeout = self.timeout.or(block.timeout).or(file.experiment_timeout);
+        self.timeout = self.timeout.or(block.timeout).or(block.experiment_timeout).or(file.experiment_timeout);
         self.auto_fix = self.auto_fix.take().or(block.auto_fix);
         for RemoteServer { name, host, port, user, key_file, gpus } in file.remote_servers.unwrap_or_default() {
             let expanded = |path: String| {

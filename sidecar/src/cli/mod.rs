@@ -8,10 +8,12 @@ mod discover;
 mod doctor;
 mod document;
 mod gpus;
+mod invite;
 mod job;
 mod manifest_file;
 mod options;
 mod output;
+mod ready;
 mod run;
 mod serving;
 mod task;
@@ -48,6 +50,8 @@ enum Command {
     Run(run::Run),
     /// Print a new token, or list or revoke tokens
     Token(token::Token),
+    /// Print a join string, with which another machine enters this mesh
+    Invite(invite::Invite),
     /// List the agents on the mesh, or show one
     Agents(agents::Agents),
     /// Find the providers of a capability
@@ -68,6 +72,8 @@ enum Command {
     Workers(gpus::Workers),
     /// List the workers' GPUs, or hold some
     Gpus(gpus::Gpus),
+    /// Succeed if the sidecar is ready, for health checks
+    Ready(ready::Ready),
     /// Check this machine's set-up, and say what to mend
     Doctor(doctor::Doctor),
 }
@@ -93,6 +99,8 @@ pub fn main() -> ExitCode {
             Command::Worker(command) => command.run(&place).await,
             Command::Workers(command) => command.run(&place).await,
             Command::Gpus(command) => command.run(&place).await,
+            Command::Invite(command) => command.run(&place).await,
+            Command::Ready(command) => command.run(&place).await,
             Command::Doctor(command) => command.run(&place).await,
         }
     };

@@ -56,7 +56,7 @@ impl Place {
         nearest.map(|sidecar| sidecar.broker).with_context(|| {
             let folder = self.data_dir().map(|folder| folder.path().display().to_string()).unwrap_or_default();
             format!(
-                "no `reach up` is running with the data folder {folder}. Start one, or name a server with --nats URL"
+                "no `reach up` is running with the data folder {folder}. Start one, or name a server with --nats URL or --join STRING"
             )
         })
     }

@@ -11,6 +11,7 @@ use clap::builder::FalseyValueParser;
 use futures_util::future::try_join_all;
 use reach_schemas::{Manifest, Seconds};
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use url::Url;
 
 use super::{manifest_file, options::Place};
 use crate::{
@@ -33,6 +34,9 @@ pub struct SidecarOptions {
     /// Serve the agent of this JSON or YAML manifest (repeatable)
     #[arg(long = "manifest", env = "REACH_MANIFEST", value_name = "PATH", value_delimiter = ',')]
     manifests: Vec<PathBuf>,
+    /// Where the agents of those manifests listen whose endpoint is left out or is only a path
+    #[arg(long, env = "REACH_AGENT_URL", value_name = "URL")]
+    agent_url: Option<Url>,
     /// Keep ID.token in this folder for each manifest
     #[arg(long, env = "REACH_TOKEN_DIR", value_name = "DIR")]
     pub token_dir: Option<PathBuf>,
@@ -69,7 +73,7 @@ pub struct SidecarOptions {
     logs: LogOptions,
 }
 
-fn socket_address(text: &str) -> Result<SocketAddr, &'static str> {
+pub fn socket_address(text: &str) -> Result<SocketAddr, &'static str> {
     let found = text.to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
     found.ok_or("give a host and a port, such as 127.0.0.1:9501")
 }
@@ -83,7 +87,14 @@ pub struct Prepared {
 impl SidecarOptions {
     pub fn prepare(&self, default_listen: &str) -> anyhow::Result<Prepared> {
         self.logs.install();
-        let manifests = self.manifests.iter().map(|path| Ok((path.clone(), manifest_file::load(path)?)));
+        let manifests = self.manifests.iter().map(|path| {
+            let mut manifest = manifest_file::load(path)?;
+            if let Some(base) = &self.agent_url {
+                manifest.agent.endpoint =
+                    Some(base.join(manifest.agent.endpoint.as_deref().unwrap_or_default())?.into());
+            }
+            Ok((path.clone(), manifest))
+        });
         let manifests = manifests.collect::<anyhow::Result<_>>()?;
         let listeners = Listeners::bind(self.listen.map_or_else(|| default_listen.parse(), Ok)?, self.metrics_listen)?;
         Ok(Prepared { listeners, manifests })

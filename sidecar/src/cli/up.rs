@@ -1,10 +1,10 @@
 //! `reach up`
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{net::SocketAddr, path::PathBuf, process::ExitCode};
 
 use super::{
     options::{DEFAULT_LISTEN, Place},
-    serving::{SidecarOptions, StopSignals},
+    serving::{SidecarOptions, StopSignals, socket_address},
 };
 use crate::bus::managed::ManagedServer;
 
@@ -13,6 +13,9 @@ pub struct Up {
     /// The nats-server program to run [default: the one on PATH]
     #[arg(long, env = "REACH_NATS_SERVER", value_name = "PATH")]
     nats_server: Option<PathBuf>,
+    /// Open the private NATS server to other machines, with TLS and a password. `reach invite` lets them in
+    #[arg(long, env = "REACH_NATS_LISTEN", value_name = "ADDR", value_parser = socket_address, conflicts_with_all = ["urls", "join"])]
+    nats_listen: Option<SocketAddr>,
     #[command(flatten)]
     sidecar: SidecarOptions,
 }
@@ -24,7 +27,8 @@ impl Up {
             true => (self.sidecar.broker.clone(), None),
             false => {
                 let (broker, server) =
-                    ManagedServer::start_or_join(place.data_dir()?.server_folder(), self.nats_server).await?;
+                    ManagedServer::start_or_join(place.data_dir()?.server_folder(), self.nats_server, self.nats_listen)
+                        .await?;
                 (broker, Some(server))
             }
         };

@@ -10,6 +10,7 @@ use reach_schemas::{CallerPattern, Name, SandboxKind, Seconds, is_variable_name}
 use super::{compute::Compute, options::Place, serving::StopSignals};
 use crate::{
     bus::Broker,
+    host,
     node::{Limits, Node},
     telemetry::logs::LogOptions,
     worker::{self, Home, INHERITED, Mount, Server, Settings},
@@ -94,7 +95,14 @@ impl Worker {
         let is_passed = |name: &std::ffi::OsStr| {
             INHERITED.iter().any(|own| name == *own) || self.pass_env.iter().any(|own| name == &own[..])
         };
-        settings.inherited = broker.environment_for_children().filter(|(name, _)| is_passed(name)).collect();
+        settings.own_env = broker.environment_for_children().collect();
+        settings.inherited = settings.own_env.iter().filter(|(name, _)| is_passed(name)).cloned().collect();
+        host::hide_from_own_user();
+        if !settings.allow.is_empty() && settings.sandboxes.contains(&SandboxKind::Local) {
+            tracing::warn!(
+                "local jobs run as this user: an agent in --allow can read its files, the mesh's credentials too. --sandbox docker prevents that"
+            );
+        }
         let folder = self.work_dir.map_or_else(|| place.data_dir().map(|folder| folder.worker_folder()), Ok)?;
         let home = Home::take(&folder, self.name).await?;
         let limits = Limits { max_body: 64 << 20, ..Default::default() };
@@ -169,6 +177,7 @@ impl Worker {
             mounts: self.mounts.iter().map(mount).collect::<anyhow::Result<BTreeMap<_, _>>>()?,
             profiles: self.profiles.iter().map(profile).collect::<anyhow::Result<_>>()?,
             secrets: self.secrets.iter().map(secret).collect::<anyhow::Result<_>>()?,
+            own_env: Vec::new(),
             inherited: Vec::new(),
             image: self.image.clone(),
             timeout: self.timeout.map(|timeout| timeout.0),

@@ -14,7 +14,10 @@ use crate::{
     bus::Notices,
     call::Context,
     ranking::{Seat, Verdict},
-    telemetry::{Entry, Standing},
+    telemetry::{
+        Entry, Standing,
+        spans::{self, SpanKind},
+    },
     trees,
 };
 
@@ -32,6 +35,7 @@ pub struct Visit {
     seat: Seat,
     /// Its span, and when the agent was handed it.
     begun: Option<(u64, Instant)>,
+    span: Option<spans::Place>,
     failure: Option<ErrorCode>,
     pub agent_status: Option<u16>,
     _in_flight: TaskTrackerToken,
@@ -53,7 +57,7 @@ impl Visit {
     pub fn new(delivery: &Arc<Delivery>, seat: Seat) -> Self {
         delivery.metrics.deliveries_in_flight.inc();
         let (failure, _in_flight) = (Some(ErrorCode::Cancelled), delivery.busy());
-        Self { delivery: delivery.clone(), seat, begun: None, failure, agent_status: None, _in_flight }
+        Self { delivery: delivery.clone(), seat, begun: None, span: None, failure, agent_status: None, _in_flight }
     }
 
     /// The request for the agent. From here on, its `traceparent` links the agent's own calls to this one.
@@ -71,7 +75,8 @@ impl Visit {
         (context.parent, context.deadline) =
             (Some(envelope.call), Some(context.deadline.map_or(own_deadline, |inherited| inherited.min(own_deadline))));
         // A cancelled attempt can still be here when the next one begins.
-        let span = envelope.call.wrapping_add(u64::from(handover.attempt) - 1);
+        let span = envelope.span_id(handover.attempt);
+        (context.outer_span, self.span) = (Some(span), envelope.span_place(handover.attempt));
         let request = handover.request(&context, span);
 
         let mut entry = envelope.log_entry(Standing::Running, server_now);
@@ -93,7 +98,15 @@ impl Drop for Visit {
     fn drop(&mut self) {
         let Delivery { ranking, serving, metrics, .. } = &*self.delivery;
         if let Some((span, since)) = self.begun {
-            serving.lock().remove(&span);
+            let served = serving.lock().remove(&span);
+            if let (Some(place), Some(Serving { entry, .. })) = (self.span, served) {
+                let (standing, took_micros) = (Standing::Ended(self.failure), since.elapsed().as_micros() as u64);
+                spans::record(
+                    place,
+                    Entry { standing, took_micros, agent_status: self.agent_status, ..entry }
+                        .span("serve", SpanKind::Server),
+                );
+            }
             ranking.note_served(&self.seat, Verdict::of(self.failure, self.agent_status), since.elapsed());
         }
         metrics.deliveries_in_flight.dec();

@@ -7,13 +7,15 @@ mod supervisor;
 
 use std::{
     fs, io,
-    net::{Ipv4Addr, TcpListener},
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
+    sync::Arc,
 };
 
 pub use child::Child;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 pub use supervised::{Finish, Plan, SUPERVISE};
 pub use supervisor::{exit_code, supervise};
+use tokio_rustls::rustls::{self, ClientConfig, ConfigBuilder, WantsVerifier};
 
 use crate::digest::digest;
 
@@ -22,12 +24,32 @@ pub fn free_port() -> io::Result<u16> {
     Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port())
 }
 
+/// Where a process on this machine reaches what listens on `address`.
+pub fn reachable(mut address: SocketAddr) -> SocketAddr {
+    if address.ip().is_unspecified() {
+        address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+    }
+    address
+}
+
+pub fn tls_client() -> ConfigBuilder<ClientConfig, WantsVerifier> {
+    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds with nothing but a C compiler")]
+    let builder = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
+    builder.with_safe_default_protocol_versions().expect("ring supports the default versions")
+}
+
 /// Equal for processes that mean the same thing by `127.0.0.1`.
 pub fn loopback_id() -> u64 {
     let boot = fs::read("/proc/sys/kernel/random/boot_id");
     let machine = boot.unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().to_vec());
     let namespace = fs::read_link("/proc/self/ns/net").unwrap_or_default();
     digest(&[&machine, namespace.as_os_str().as_encoded_bytes()]) as u64
+}
+
+/// Keeps other processes of this user from reading this one's environment and memory.
+pub fn hide_from_own_user() {
+    #[cfg(target_os = "linux")]
+    let _ = rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable);
 }
 
 /// Each call in flight holds a socket, and the usual soft limit is only 256 or 1,024.

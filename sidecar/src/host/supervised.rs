@@ -13,8 +13,14 @@ use tokio::{
     process::Command,
 };
 
+use super::supervisor::end_unsupervised;
+use crate::work::blocking;
+
 /// The hidden command of `reach` that is the supervisor.
 pub const SUPERVISE: &str = "__supervise";
+
+/// Inherited by all that a command starts, by which those can be found without their supervisor.
+const MARK: &str = "REACH_RUN";
 
 /// What a supervisor is to do. It gets this on a socket, so that nothing in it shows in a list of processes.
 #[derive(Default, Serialize, Deserialize)]
@@ -50,11 +56,13 @@ pub enum Finish {
 impl Plan {
     /// Runs it until the whole tree is dead. `locks` stay locked for as long as any of it lives.
     pub async fn run(
-        self,
+        mut self,
         (stdout, stderr): (Stdio, Stdio),
         locks: &[&File],
         stop: impl Future<Output = ()>,
     ) -> io::Result<Finish> {
+        let mark = format!("{:016x}", rand::random::<u64>());
+        self.env.push((MARK.into(), mark.clone().into()));
         let (ours, theirs) = UnixStream::pair()?;
         let mut supervisor = {
             let inherited = locks.iter().map(|lock| lock.try_clone()).collect::<io::Result<Vec<_>>>()?;
@@ -76,6 +84,8 @@ impl Plan {
             }
             // The supervisor itself was killed.
             group.inspect(|group| _ = kill_process_group(*group, Signal::KILL));
+            let helpers = [self.at_stop, self.at_end];
+            blocking(move || end_unsupervised(&format!("{MARK}={mark}"), &helpers)).await;
             Ok(Finish::Stopped)
         };
         let stopping = async {

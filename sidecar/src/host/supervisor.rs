@@ -35,6 +35,8 @@ pub fn exit_code(status: ExitStatus) -> i32 {
 
 /// Its standard input is a socket: first the plan, then nothing until it closes, which means stop.
 pub async fn supervise() -> io::Result<()> {
+    // Its variables, which the helpers need, are the worker's, credentials included.
+    super::hide_from_own_user();
     let socket = std::os::unix::net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     socket.set_nonblocking(true)?;
     let (orders, mut reports) = UnixStream::from_std(socket)?.into_split();
@@ -84,6 +86,24 @@ fn command_of(words: &[OsString]) -> Option<Command> {
 
 fn run_helper(words: &[OsString]) {
     command_of(words).map(|mut helper| helper.stdout(Stdio::null()).stderr(Stdio::null()).status());
+}
+
+/// Does for a supervisor that was killed what can still be done. `mark` is a variable that its command was given.
+pub(super) fn end_unsupervised(mark: &str, helpers: &[Vec<OsString>]) {
+    helpers.iter().for_each(|helper| run_helper(helper));
+    let is_marked = |pid: &Pid| {
+        std::fs::read(format!("/proc/{pid}/environ"))
+            .is_ok_and(|all| all.split(|byte| *byte == 0).any(|entry| entry == mark.as_bytes()))
+    };
+    while processes().filter(is_marked).filter(|pid| kill_process(*pid, Signal::KILL).is_ok()).count() > 0 {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// Empty where there is no /proc.
+fn processes() -> impl Iterator<Item = Pid> {
+    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
 }
 
 struct Tree {
@@ -143,18 +163,18 @@ impl Tree {
     }
 }
 
-/// Each with its process group. Empty where there is no /proc.
+/// Each with its process group.
 fn descendants() -> Vec<(Pid, Pid)> {
-    let read = |entry: std::fs::DirEntry| {
+    let read = |own: Pid| {
         let pid = |text: &str| Pid::from_raw(text.parse().ok()?);
-        let (own, stat) = (pid(entry.file_name().to_str()?)?, std::fs::read(entry.path().join("stat")).ok()?);
+        let stat = std::fs::read(format!("/proc/{own}/stat")).ok()?;
         // After the name, which can hold anything, come the state, the parent and the group.
         let stat = String::from_utf8_lossy(&stat);
         let mut fields = stat.rsplit_once(')')?.1.split_whitespace().skip(1);
         Some((pid(fields.next()?)?, (own, pid(fields.next()?)?)))
     };
     let mut children = HashMap::<_, Vec<_>>::default();
-    for (parent, child) in std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(read) {
+    for (parent, child) in processes().filter_map(read) {
         children.entry(parent).or_default().push(child);
     }
     let (mut found, mut visited) = (children.remove(&getpid()).unwrap_or_default(), 0);

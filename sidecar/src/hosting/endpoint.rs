@@ -28,6 +28,7 @@ use url::{Host, Position, Url};
 use crate::{
     access::{EndpointPolicy, Provenance},
     call::HTTP_BUFFER,
+    host,
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -139,10 +140,7 @@ impl Endpoint {
 static TLS: LazyLock<TlsConnector> = LazyLock::new(|| {
     let mut roots = rustls::RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds with nothing but a C compiler")]
-    let config = rustls::ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
-    let config = config.with_safe_default_protocol_versions().expect("ring supports the default versions");
-    Arc::new(config.with_root_certificates(roots).with_no_client_auth()).into()
+    Arc::new(host::tls_client().with_root_certificates(roots).with_no_client_auth()).into()
 });
 
 async fn speak_http(socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> io::Result<Sender> {

@@ -12,7 +12,7 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-pub use endpoint::{Connection, connection_lost};
+pub use endpoint::{Connection, Endpoint, connection_lost};
 use foldhash::HashMap;
 use futures_util::future::join_all;
 pub use gate::Slot;
@@ -105,6 +105,10 @@ impl Hosting {
 
     pub fn resident(&self, agent: &AgentId, id: InstanceId) -> Option<Arc<Resident>> {
         self.residents.read().get(agent)?.iter().find(|resident| resident.id == id).cloned()
+    }
+
+    pub fn are_all_live(&self) -> bool {
+        !self.all_residents().iter().any(|resident| resident.presence() == Presence::Down)
     }
 
     pub fn is_stopping(&self) -> bool {

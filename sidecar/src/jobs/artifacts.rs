@@ -17,8 +17,11 @@ use crate::{
     work::sized_work,
 };
 
+const INDEXES_KEPT: usize = 4;
+
 #[derive(Default, Serialize, Deserialize)]
 struct Index {
+    /// By path.
     files: Vec<Listed>,
 }
 
@@ -94,6 +97,7 @@ impl ArtifactWriter<'_> {
         if !self.unwritten.is_empty() {
             self.write().await?;
         }
+        self.index.files.sort_by(|a, b| a.artifact.path.cmp(&b.artifact.path));
         let (index, blob) = (stored::encode(&self.index), Blob::fresh());
         insist(|| self.jobs.files.append(self.job, blob, &index)).await.map(Some)
     }
@@ -106,14 +110,17 @@ impl Jobs {
 
     async fn index_of(&self, job: &Job) -> Result<Arc<Vec<Listed>>> {
         let Some(blob) = job.artifacts else { return Ok(Default::default()) };
-        if let Some((_, index)) = self.last_index.lock().as_ref().filter(|(known, _)| *known == blob) {
+        if let Some((_, index)) = self.last_indexes.lock().iter().find(|(known, _)| *known == blob) {
             return Ok(index.clone());
         }
         let json = self.files.read(job.id, &blob).await?;
         let index: Option<Index> = sized_work(json.len(), move || stored::decode(&json)).await;
         let index =
             index.ok_or_else(|| ErrorCode::ResultLost.because("A newer release stored this job's artifacts."))?;
-        Ok(self.last_index.lock().insert((blob, index.files.into())).1.clone())
+        let (files, mut known) = (Arc::new(index.files), self.last_indexes.lock());
+        known.insert(0, (blob, files.clone()));
+        known.truncate(INDEXES_KEPT);
+        Ok(files)
     }
 
     /// Those of a sweep's jobs lie in folders named by each job's index.
@@ -135,12 +142,13 @@ impl Jobs {
         let unknown = || ErrorCode::NotFound.because(format!("The job has no artifact {}.", quoted(path)));
         let (job, path) = match path.split_once('/').filter(|_| job.is_sweep()) {
             Some((index, path)) => {
-                let member = index.parse().ok().and_then(|index: usize| job.member_ids().get(index).copied());
+                let member = index.parse().ok().map(|index| job.member_id(index));
                 (self.load(member.ok_or_else(unknown)?).await?.ok_or_else(unknown)?.value, path)
             }
             None => (job.clone(), path),
         };
-        match self.index_of(&job).await?.iter().find(|listed| listed.artifact.path == path).ok_or_else(unknown)? {
+        let files = self.index_of(&job).await?;
+        match &files[files.binary_search_by(|listed| listed.artifact.path.as_str().cmp(path)).map_err(|_| unknown())?] {
             Listed { start: Some(start), artifact } => {
                 Ok(self.files.open(job.id, start, start.length..start.length + artifact.size))
             }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     bus::ServerTime,
-    call::Envelope,
+    call::{Context, Envelope},
     digest::digest,
     ledger::{Blob, Pulse, Work},
     stored,
@@ -187,7 +187,7 @@ impl Job {
         (0..count).map(|index| self.member_id(index)).collect()
     }
 
-    fn member_id(&self, index: usize) -> JobId {
+    pub fn member_id(&self, index: usize) -> JobId {
         TaskId(digest(&[b"member", &self.id.0.to_be_bytes(), &(index as u64).to_be_bytes()]))
     }
 
@@ -202,6 +202,7 @@ impl Job {
             }),
             envelope: Arc::new(Envelope {
                 call: self.member_id(index).0 as u64 | 1,
+                context: Context { outer_span: Some(self.envelope.call), ..self.envelope.context.clone() },
                 ..Envelope::clone(&self.envelope)
             }),
             member: Some(Member { parent: self.id, index, variables: self.request.combination(index) }),

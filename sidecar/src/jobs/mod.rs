@@ -19,7 +19,7 @@ use std::{
     time::Duration,
 };
 
-pub use artifacts::patterns;
+pub use artifacts::{ArtifactWriter, patterns};
 pub use board::Board;
 pub use fit::{Demand, misfit};
 pub use fleet::{Offer, Tally};
@@ -66,8 +66,8 @@ pub struct Jobs {
     fleet: OnceCell<Arc<Mirror<fleet::Fleet>>>,
     has_storage: OnceCell<()>,
     last_order: AtomicU64,
-    /// The list of artifacts that was read last. Whoever fetches one file is about to fetch the others.
-    last_index: Mutex<Option<(Blob, Arc<Vec<artifacts::Listed>>)>>,
+    /// The lists of artifacts that were read last. Whoever fetches one file is about to fetch the others.
+    last_indexes: Mutex<Vec<(Blob, Arc<Vec<artifacts::Listed>>)>>,
 }
 
 pub fn not_found() -> Error {
@@ -91,7 +91,7 @@ impl Jobs {
         let bus = tasks.bus().clone();
         let store = |name, kind, capacity| Store::new(&bus, StoreSpec { capacity, ..StoreSpec::new(name, kind) });
         let for_files = max_storage.map_or(Capacity::Preferably(DEFAULT_FILE_STORAGE), Capacity::Exactly);
-        let (fleet, has_storage, last_order, last_index) = Default::default();
+        let (fleet, has_storage, last_order, last_indexes) = Default::default();
         Arc::new(Self {
             records: Ledger::new(store("jobs", Kind::Bucket, Capacity::Preferably(RECORD_STORAGE))),
             files: Shelf::new(store("files", Kind::Shelf, for_files)),
@@ -103,7 +103,7 @@ impl Jobs {
             fleet,
             has_storage,
             last_order,
-            last_index,
+            last_indexes,
         })
     }
 
@@ -138,12 +138,15 @@ impl Jobs {
         step: impl Fn(Job, ServerTime) -> Option<Job>,
     ) -> Result<Update, BusError> {
         let before = (record.status(), record.attempt_number());
+        let attempts_ended =
+            record.attempts.iter().rfind(|attempt| attempt.end.is_some()).map_or(0, |attempt| attempt.number);
         let update = self.records.change(record, step).await?;
         if let Update::Changed(job) = &update
             && (job.status(), job.attempt_number()) != before
         {
             self.records.announce(job.id, Default::default()).await;
             self.log.record(&job.log_entry());
+            job.record_spans(attempts_ended);
             if job.is_settled() && !job.is_sweep() {
                 self.metrics.jobs.count_settled(job.status().as_str());
             }

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 
 use super::{
-    Jobs,
+    Attempt, Job, Jobs,
     board::Summary,
     bundles::{ARCHIVE, USABLE_FOR},
 };
@@ -13,6 +13,16 @@ use crate::{bus::BusError, ledger::Blob};
 
 /// Far more than can pass between finding a bundle usable and storing the job that has it.
 const SUBMISSION_TIME: Duration = Duration::from_secs(600);
+
+/// Asking the server to remove none costs as much as removing some.
+fn may_have_files(job: &Job) -> bool {
+    let is_silent = |attempt: &Attempt| {
+        attempt.log.length == 0
+            && attempt.diff.is_none()
+            && attempt.end.as_ref().is_some_and(|end| end.exit_code.is_some())
+    };
+    job.artifacts.is_some() || !job.attempts.iter().all(is_silent)
+}
 
 impl Jobs {
     pub async fn remove_older_than(&self, retention: Duration) -> Result<(), BusError> {
@@ -22,19 +32,26 @@ impl Jobs {
         }
         // A record's last write is its settlement, so those to remove lie at the start of the stream.
         let first_open = Summary::read(store).await?.0.first_open;
-        let boundary = store.first_revision_since(now.before(retention)).await?.min(first_open);
-        let mut with_files = Vec::new();
-        self.scan(0..boundary, |_, job| {
-            let has_files = |attempt: &super::Attempt| {
-                attempt.log.length > 0
-                    || job.attempts.len() > 1
-                    || attempt.end.as_ref().is_none_or(|end| end.exit_code.is_none())
-            };
-            with_files.extend((job.artifacts.is_some() || job.attempts.iter().any(has_files)).then_some(job.id));
+        let mut boundary = store.first_revision_since(now.before(retention)).await?.min(first_open);
+        let mut old = Vec::new();
+        self.scan(0..boundary, |revision, job| {
+            old.push((revision, job.id, job.member.as_ref().map(|member| member.parent), may_have_files(&job)))
         })
         .await?;
-        for job in with_files {
-            self.remove_files(job).await?;
+        // A sweep's jobs stay for as long as it does. It ended after them, so going backwards meets it first.
+        let mut revisions = HashMap::default();
+        for (revision, id, parent, _) in old.iter().rev() {
+            if let Some(parent) = parent {
+                if !revisions.contains_key(parent) {
+                    revisions.insert(*parent, self.records.load(*parent).await?.map_or(0, |sweep| sweep.revision));
+                }
+                boundary = if revisions[parent] >= boundary { *revision } else { boundary };
+            } else {
+                revisions.insert(*id, *revision);
+            }
+        }
+        for (_, id, ..) in old.iter().filter(|(revision, .., has_files)| *revision < boundary && *has_files) {
+            self.remove_files(*id).await?;
         }
         store.purge_below(boundary).await?;
 

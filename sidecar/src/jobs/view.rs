@@ -4,8 +4,11 @@ use std::sync::Arc;
 
 use reach_schemas::{AttemptView, EntryKind, ErrorCode, JobOutcome, JobType, JobView, Result, TaskStatus};
 
-use super::{Attempt, Demand, Job, Jobs, Offer, State, fit::why_it_waits};
-use crate::telemetry::{Entry, Standing};
+use super::{Attempt, Demand, End, Job, Jobs, Offer, State, fit::why_it_waits};
+use crate::telemetry::{
+    Entry, Standing,
+    spans::{self, KeyValue, Span, SpanKind},
+};
 
 impl Job {
     /// Without what takes further reads: diffs, and the jobs of a sweep.
@@ -47,6 +50,30 @@ impl Job {
             variables: self.member.as_ref().map(|member| member.variables.clone()).unwrap_or_default(),
             jobs: Vec::new(),
         }
+    }
+
+    /// Of the attempts after `known` that have ended, and of the job if it has.
+    pub(super) fn record_spans(&self, known: u32) {
+        let Some(place) = self.envelope.span_place(0) else { return };
+        let failure = |end: &End| (end.outcome != JobOutcome::Succeeded).then(|| end.outcome.into());
+        let span = |name, end: &End, since| {
+            let mut span = Span {
+                took: end.at.since(since),
+                failure: failure(end),
+                ..self.log_entry().span(name, SpanKind::Consumer)
+            };
+            span.attributes.push(KeyValue::new("reach.queue", self.request.queue().to_string()));
+            span.attributes.extend(end.exit_code.map(|code| KeyValue::new("process.exit.code", i64::from(code))));
+            span
+        };
+        for attempt in self.attempts.iter().filter(|attempt| attempt.number > known) {
+            if let Some((place, end)) = self.envelope.span_place(attempt.number).zip(attempt.end.as_ref()) {
+                let mut span = span("run job", end, attempt.started);
+                span.attributes.push(KeyValue::new("reach.worker", attempt.holder.worker.to_string()));
+                spans::record(place, span);
+            }
+        }
+        self.end().inspect(|end| spans::record(place, span("job", end, self.created)));
     }
 
     pub(super) fn log_entry(&self) -> Entry {

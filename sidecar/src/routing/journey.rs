@@ -10,7 +10,10 @@ use crate::{
     call::Call,
     ranking::{Figures, Seat},
     tasks::Terms,
-    telemetry::{Entry, Standing},
+    telemetry::{
+        Entry, Standing,
+        spans::{self, SpanKind},
+    },
 };
 
 const SETBACKS_KEPT: usize = 10;
@@ -23,6 +26,7 @@ pub struct Journey {
     pub timeout: Duration,
     parents_time: Duration,
     entry: Entry,
+    span: Option<spans::Place>,
     /// Whether the entry names a registered agent and capability, and if not, a registered agent that refused it.
     is_addressed: bool,
     refused_by: Option<AgentId>,
@@ -55,6 +59,7 @@ impl Journey {
                 task: terms.map(|terms| terms.id),
                 ..entry
             },
+            span: call.envelope.span_place(0),
             is_addressed: false,
             refused_by: None,
             attempts: 0,
@@ -82,7 +87,11 @@ impl Journey {
 
     pub fn begin_attempt(&mut self, candidate: &Candidate) {
         if let (Some(setback), Some(agent)) = (&self.last_setback, &self.entry.agent) {
-            self.router.metrics.count_retry(agent.as_str(), setback.code);
+            self.router.metrics.count_retry(
+                agent.as_str(),
+                self.entry.capability.as_ref().map_or("", CapabilityName::as_str),
+                setback.code,
+            );
             self.entry.setbacks.drain(..self.entry.setbacks.len().saturating_sub(SETBACKS_KEPT - 1));
             self.entry.setbacks.push(Setback { attempt: self.attempts, agent: agent.clone(), code: setback.code });
         }
@@ -160,6 +169,14 @@ impl Drop for Journey {
         metrics.count_call(agent, capability, self.entry.standing.failure(), now - self.started);
         self.entry.took_micros = (now - self.started).as_micros() as u64;
         log.record(&self.entry);
+        if let Some(place) = self.span {
+            let (verb, kind) = if self.entry.standing == Standing::Queued {
+                ("submit", SpanKind::Producer)
+            } else {
+                ("call", SpanKind::Client)
+            };
+            spans::record(place, self.entry.span(verb, kind));
+        }
         busy_poll.note_call(self.started, now, self.entry.task.is_some());
     }
 }

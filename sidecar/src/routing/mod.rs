@@ -21,7 +21,7 @@ use crate::{
     registry::{Instance, Presence, Registry},
     retry::Backoff,
     tasks::{Tasks, Terms},
-    telemetry::{CallLog, Metrics},
+    telemetry::{CallLog, Metrics, spans},
     trees::{self, Trees},
 };
 
@@ -239,7 +239,7 @@ impl Router {
 
     /// Stores what is still waiting to be written, ahead of an exit.
     pub async fn flush(&self) {
-        tokio::join!(self.tasks.flush(), self.log.flush(), self.ranking.share(), self.bus.flush());
+        tokio::join!(self.tasks.flush(), self.log.flush(), self.ranking.share(), self.bus.flush(), spans::flush());
     }
 
     /// Takes the instances of a sidecar out of discovery if it does not answer.

@@ -56,7 +56,12 @@ impl Tasks {
         }
         let envelope = Envelope {
             call: Envelope::new_call_id(),
-            context: Context { parent: Some(asked.call), deadline: None, ..asked.context.clone() },
+            context: Context {
+                parent: Some(asked.call),
+                outer_span: Some(asked.call),
+                deadline: None,
+                ..asked.context.clone()
+            },
             sender: from,
             content_type: Some("application/json".into()),
             request_id: asked.request_id.clone(),

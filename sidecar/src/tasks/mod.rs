@@ -33,7 +33,10 @@ use crate::{
     bus::{Bus, BusError, Capacity, Kind, Store, StoreSpec},
     digest::digest,
     ledger::{Ledger, Shelf},
-    telemetry::{CallLog, Journal, Metrics, Written},
+    telemetry::{
+        CallLog, Journal, Metrics, Written,
+        spans::{self, SpanKind},
+    },
 };
 
 pub const DEFAULT_EXPIRY: Duration = Duration::from_secs(86_400);
@@ -145,7 +148,12 @@ impl Tasks {
     async fn conclude(&self, task: &Task, is_awaited: bool) -> Result<Written, BusError> {
         if is_awaited {
             Box::pin(self.announce(task)).await;
-            self.log.record(&task.log_entry(self.bus.now()));
+            let entry = task.log_entry(self.bus.now());
+            self.log.record(&entry);
+            // Counted down from the last attempt that there could be, since a retried task settles again.
+            task.envelope
+                .span_place(u32::MAX - task.generation)
+                .inspect(|place| spans::record(*place, entry.span("task", SpanKind::Consumer)));
         }
         let listed = self.follow_up(task).await?;
         self.metrics.count_settled(task.status().as_str());

@@ -4,13 +4,17 @@
 
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use prometheus::{
     Gauge, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Registry, TextEncoder, core::Collector,
     histogram_opts, opts,
 };
 use reach_schemas::{AgentId, ErrorCode};
 
-use super::job_metrics::JobMetrics;
+use super::{
+    job_metrics::JobMetrics,
+    series::{AgentSeries, Counted, Families, MOST_SERIES, OTHERS},
+};
 
 /// From a loopback hop to a long model run.
 const LATENCY_BUCKETS: [f64; 15] =
@@ -19,10 +23,7 @@ const LATENCY_BUCKETS: [f64; 15] =
 pub struct Metrics {
     registry: Registry,
     pub jobs: JobMetrics,
-    calls: IntCounterVec,
-    call_duration: HistogramVec,
-    retries: IntCounterVec,
-    deliveries: IntCounterVec,
+    by_agent: Mutex<AgentSeries>,
     pub deliveries_in_flight: IntGauge,
     settled: IntCounterVec,
     redeliveries: IntCounter,
@@ -68,10 +69,18 @@ impl Metrics {
         let total = |name, help| declare(&registry, IntCounter::new(name, help));
         Ok(Self {
             jobs: JobMetrics::new(&registry)?,
-            calls: counter("reach_calls_total", "Calls made through this sidecar.", by_outcome)?,
-            call_duration: declare(&registry, HistogramVec::new(duration, &["agent", "capability"]))?,
-            retries: counter("reach_retries_total", "Attempts after a call's first, by cause.", &["agent", "cause"])?,
-            deliveries: counter("reach_deliveries_total", "Calls received for this sidecar's agents.", by_outcome)?,
+            by_agent: Mutex::new(AgentSeries::new(Families {
+                counters: [
+                    counter("reach_calls_total", "Calls made through this sidecar.", by_outcome)?,
+                    counter("reach_deliveries_total", "Calls received for this sidecar's agents.", by_outcome)?,
+                    counter(
+                        "reach_retries_total",
+                        "Attempts after a call's first.",
+                        &["agent", "capability", "cause"],
+                    )?,
+                ],
+                durations: declare(&registry, HistogramVec::new(duration, &["agent", "capability"]))?,
+            })),
             settled: counter("reach_tasks_settled_total", "Tasks that this sidecar settled.", &["status"])?,
             redeliveries: total(
                 "reach_task_redeliveries_total",
@@ -97,16 +106,15 @@ impl Metrics {
 
     /// `agent` and `capability` are empty when the call matched nothing registered.
     pub fn count_call(&self, agent: &str, capability: &str, failure: Option<ErrorCode>, took: Duration) {
-        self.calls.with_label_values(&[agent, capability, outcome(failure)]).inc();
-        self.call_duration.with_label_values(&[agent, capability]).observe(took.as_secs_f64());
+        self.by_agent.lock().count(Counted::Calls, [agent, capability], outcome(failure), Some(took));
     }
 
-    pub fn count_retry(&self, agent: &str, cause: ErrorCode) {
-        self.retries.with_label_values(&[agent, cause.as_str()]).inc();
+    pub fn count_retry(&self, agent: &str, capability: &str, cause: ErrorCode) {
+        self.by_agent.lock().count(Counted::Retries, [agent, capability], cause.as_str(), None);
     }
 
     pub fn count_delivery(&self, agent: &str, capability: &str, failure: Option<ErrorCode>) {
-        self.deliveries.with_label_values(&[agent, capability, outcome(failure)]).inc();
+        self.by_agent.lock().count(Counted::Deliveries, [agent, capability], outcome(failure), None);
     }
 
     pub fn count_settled(&self, status: &str) {
@@ -122,14 +130,18 @@ impl Metrics {
     }
 
     /// Prometheus's text format.
-    pub fn render(&self, now: Snapshot) -> String {
+    pub fn render(&self, mut now: Snapshot) -> String {
         for (state, count) in now.agents_by_state {
             self.agents.with_label_values(&[state]).set(count as i64);
         }
         self.queue_depth.reset();
-        for (agent, depth) in now.queue_depths {
-            self.queue_depth.with_label_values(&[agent.as_str()]).set(depth as i64);
+        now.queue_depths.sort_by_key(|(_, depth)| std::cmp::Reverse(*depth));
+        for (place, (agent, depth)) in now.queue_depths.iter().enumerate() {
+            self.queue_depth
+                .with_label_values(&[if place < MOST_SERIES { agent.as_str() } else { OTHERS }])
+                .add(*depth as i64);
         }
+        self.by_agent.lock().make_room(tokio::time::Instant::now());
         self.queue_age.set(now.oldest_task.as_secs() as i64);
         self.storage_fill.set(now.storage_fill);
         self.broker_connected.set(now.broker_connected.into());

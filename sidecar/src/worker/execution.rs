@@ -63,13 +63,12 @@ impl Execution<'_> {
             // The whole tree is dead, and an upload can take long.
             self.cards.locks.clear();
             self.worker.release_cards(claim.job().id);
-            let may_run_again = matches!(end.outcome, JobOutcome::HandedBack | JobOutcome::WorkerLost);
-            let (artifacts, must_stay) =
-                if may_run_again { (None, false) } else { claim.while_held(self.collect(outputs)).await? };
-            Some((end, log, artifacts, must_stay))
+            let is_last = claim.job().ended(token, end.clone(), None).is_some_and(|job| job.is_settled());
+            let artifacts = if is_last { claim.while_held(self.collect(outputs)).await? } else { None };
+            Some((end, log, artifacts))
         };
         let keeping = claim.keep().then(|()| std::future::pending());
-        let (end, log, artifacts, must_stay) = tokio::select! {
+        let (end, log, artifacts) = tokio::select! {
             biased;
             done = working => done?,
             never = keeping => never,
@@ -79,7 +78,7 @@ impl Execution<'_> {
         };
         claim.change(ended).await.ok()?;
         let job = claim.job();
-        if job.is_settled() && !must_stay {
+        if job.is_settled() && (artifacts.is_some() || !is_cut_short(end.outcome)) && !self.folder.join(KEEP).exists() {
             let folder = self.folder.clone();
             let _ = blocking(move || remove_tree(&folder)).await;
             self.sandbox.remove(job.id).await;
@@ -118,7 +117,10 @@ impl Execution<'_> {
     async fn attempt(&self, job: &Job, log: &Log) -> (End, Prepared) {
         let signals = &self.claim.signals;
         let limit =
-            [job.request.timeout.map(|limit| limit.0), self.worker.settings.timeout].into_iter().flatten().min();
+            [job.request.timeout.map(|limit| limit.0), self.worker.settings.timeout.filter(|_| !job.is_allocation)]
+                .into_iter()
+                .flatten()
+                .min();
         let mut prepared = Prepared::default();
         let running = async {
             prepared = self.prepare(job).await?;
@@ -158,7 +160,7 @@ impl Execution<'_> {
             (Ok((Exit::Elsewhere(cause), _)), None) => self.end(JobOutcome::HandedBack, cause),
             (Err(error), None) => self.end(JobOutcome::SetupFailed, format!("{error:#}")),
         };
-        if end.outcome == JobOutcome::SetupFailed {
+        if end.outcome == JobOutcome::SetupFailed && end.exit_code.is_none() {
             log.note(&end.cause).await;
         }
         (end, prepared)
@@ -174,7 +176,7 @@ impl Execution<'_> {
         variables.insert("REACH_ATTEMPT".into(), job.attempt_number().to_string());
         variables
             .entry("TRACEPARENT".into())
-            .or_insert(job.envelope.context.trace_parent(job.envelope.call).to_string());
+            .or_insert(job.envelope.context.trace_parent(job.envelope.span_id(job.attempt_number())).to_string());
         variables
     }
 
@@ -246,10 +248,13 @@ impl Execution<'_> {
             anyhow::Ok((Source { is_fix: true, ..source }, diff))
         };
         let fixed = tokio::select! {
-            biased;
-            () = self.claim.signals.until(|_| true) => return (self.end(JobOutcome::HandedBack, "its worker was stopped"), None),
-            fixed = fixing => fixed,
-        };
+                    biased;
+                    () = self.claim.signals.until(|_| true) => {
+        let is_over = self.claim.signals.halted() == Some(Halt::Cancelled);
+        return (if is_over { end } else { self.end(JobOutcome::HandedBack, "its worker was stopped") }, None);
+        }
+                    fixed = fixing => fixed,
+                };
         match fixed {
             Ok(fix) => (end, Some(fix)),
             Err(why_not) => {
@@ -260,18 +265,16 @@ impl Execution<'_> {
         }
     }
 
-    /// The list of artifacts, and whether any file stays behind.
-    async fn collect(&self, outputs: Outputs) -> (Option<Blob>, bool) {
-        let job = self.claim.job();
-        let left = self.sandbox.fetch(job.id, &self.folder, &outputs, &self.claim.signals).await;
-        let is_left_there = !left.is_empty();
-        let (artifacts, must_stay) = outputs.store(self.claim, &self.folder, left).await.unwrap_or_else(|error| {
-            tracing::warn!(job = %job.id, folder = %self.folder.display(), %error, "cannot store the artifacts; they stay here");
-            (None, true)
-        });
-        if must_stay || is_left_there {
-            let _ = fs::write(self.folder.join(KEEP), "");
-        }
-        (artifacts, must_stay || is_left_there)
+    /// The list of artifacts.
+    async fn collect(&self, outputs: Outputs) -> Option<Blob> {
+        let id = self.claim.job().id;
+        let left = self.sandbox.fetch(id, &self.folder, &outputs, &self.claim.signals).await;
+        self.claim.until_sure().await;
+        outputs.store(self.claim.jobs.artifact_writer(id), &self.worker.home.name, &self.folder, left).await
     }
+}
+
+/// A run that ends so is expected to run again, and its outputs are left where they are.
+pub fn is_cut_short(outcome: JobOutcome) -> bool {
+    matches!(outcome, JobOutcome::HandedBack | JobOutcome::WorkerLost)
 }

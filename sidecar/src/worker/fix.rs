@@ -131,7 +131,13 @@ impl Worker {
         let mut failure = anyhow!("no verified agent that this worker allows (--allow) offers \"{capability}\"");
         for fixer in self.fixers(capability) {
             // A chain of its own: the submitter may be its own fixer.
-            let context = Context { chain: Vec::new(), hops: 0, parent: Some(asked.call), ..asked.context.clone() };
+            let context = Context {
+                chain: Vec::new(),
+                hops: 0,
+                parent: Some(asked.call),
+                outer_span: Some(asked.call),
+                ..asked.context.clone()
+            };
             let envelope = Envelope {
                 call: Envelope::new_call_id(),
                 sender: asked.sender.clone(),

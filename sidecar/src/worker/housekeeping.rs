@@ -1,11 +1,22 @@
 //! A worker's chores: keeping its offer in force, and clearing up after runs that it did not see to their end.
 
-use std::{sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
+use anyhow::Context;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{Worker, home::remove_tree, outputs::KEEP};
-use crate::{bus::BusError, ledger::Work, work::blocking};
+use super::{
+    Worker,
+    execution::is_cut_short,
+    home::remove_tree,
+    outputs::{KEEP, Outputs},
+};
+use crate::{
+    bus::BusError,
+    jobs::{Attempt, Job, Record},
+    ledger::Work,
+    work::blocking,
+};
 
 /// Changes of the offer are gathered for this long.
 const OFFER_DELAY: Duration = Duration::from_millis(50);
@@ -28,7 +39,7 @@ impl Worker {
 
     /// Those runs are known to be dead, so their jobs need not wait for the lease to end.
     pub(super) async fn disown_earlier_runs(&self) -> Result<(), BusError> {
-        let is_ours = |job: &&crate::jobs::Record| {
+        let is_ours = |job: &&Record| {
             job.pulse().is_some() && job.attempts.last().is_some_and(|attempt| attempt.holder.worker_id == self.home.id)
         };
         let earlier: Vec<_> = self.board.read().open.values().filter(is_ours).cloned().collect();
@@ -42,20 +53,41 @@ impl Worker {
     pub(super) async fn remove_old_folders(self: Arc<Self>) {
         loop {
             for id in self.home.jobs_with_folders() {
-                let folder = self.home.folder_of(id);
-                let is_needed = self
-                    .jobs
-                    .load(id)
-                    .await
-                    .map(|found| found.is_some_and(|job| !job.is_settled() || folder.join(KEEP).exists()));
-                if is_needed.is_ok_and(|is_needed| !is_needed) && !self.state.lock().running.contains_key(&id) {
-                    for (_, sandbox) in self.machines.iter().flat_map(|machine| &machine.sandboxes) {
-                        sandbox.remove(id).await;
-                    }
-                    let _ = blocking(move || remove_tree(&folder)).await;
+                let Ok(job) = self.jobs.load(id).await else { continue };
+                if job.as_ref().is_some_and(|job| !job.is_settled()) || self.state.lock().running.contains_key(&id) {
+                    continue;
                 }
+                let folder = self.home.folder_of(id);
+                if let Some(job) = job
+                    && (self.salvage(job, &folder).await.is_err() || folder.join(KEEP).exists())
+                {
+                    continue;
+                }
+                for (_, sandbox) in self.machines.iter().flat_map(|machine| &machine.sandboxes) {
+                    sandbox.remove(id).await;
+                }
+                let _ = blocking(move || remove_tree(&folder)).await;
             }
             sleep(CLEANING_INTERVAL).await;
         }
+    }
+
+    /// Stores the outputs of a job whose last run was cut short here, and which never ran again.
+    async fn salvage(&self, job: Record, folder: &Path) -> anyhow::Result<()> {
+        let is_ours = |attempt: &&Attempt| {
+            attempt.holder.worker_id == self.home.id
+                && attempt.end.as_ref().is_some_and(|end| is_cut_short(end.outcome))
+        };
+        let Some(attempt) = job.attempts.last().filter(is_ours).filter(|_| job.artifacts.is_none()) else {
+            return Ok(());
+        };
+        // Which files it came with is no longer known, so of the working folder only those that it names count.
+        let outputs = Outputs::before(folder, Some(job.request.outputs.as_deref().unwrap_or_default()))?;
+        let machine =
+            self.machines.iter().find(|machine| machine.host() == attempt.holder.host).context("its host is gone")?;
+        let left = machine.sandboxes[0].1.fetch(job.id, folder, &outputs, &Default::default()).await;
+        let artifacts = outputs.store(self.jobs.artifact_writer(job.id), &self.home.name, folder, left).await;
+        self.jobs.change(job, |job, _| artifacts.map(|_| Job { artifacts, ..job })).await?;
+        Ok(())
     }
 }

@@ -1,11 +1,13 @@
 //! A machine that a worker runs jobs on: its sandboxes, and what its cards were last seen to do.
 
-use std::{sync::Arc, time::Duration};
+use std::{process::Stdio, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use parking_lot::Mutex;
 use reach_schemas::{Gpu, GpuState, SandboxKind};
 use tokio::{
+    io::AsyncReadExt,
+    net::unix::pipe,
     process::Command,
     sync::Notify,
     time::{Instant, timeout},
@@ -17,6 +19,8 @@ use super::{
     sandbox::{Docker, Local, Sandbox, Ssh},
     settings::Settings,
 };
+
+use crate::host::Child;
 
 /// Cards are given out only on a reading this young.
 const FRESH_FOR: Duration = Duration::from_secs(2);
@@ -76,7 +80,7 @@ impl Machine {
         }
         let looks = futures_util::future::join_all(machines.iter().map(|machine| machine.look(settings))).await;
         let mut failures: Vec<_> = looks.into_iter().filter_map(Result::err).collect();
-        if failures.len() == machines.len() && !failures.is_empty() {
+        if !failures.is_empty() && !machines.iter().any(|machine| machine.reading().is_reachable) {
             return Err(failures.remove(0));
         }
         failures.iter().for_each(|failure| tracing::warn!("{failure:#}"));
@@ -142,9 +146,16 @@ impl Machine {
 }
 
 async fn detect_here(settings: &Settings) -> anyhow::Result<Vec<Gpu>> {
-    let output =
-        Command::new("/bin/sh").args(["-c", gpus::DETECT]).process_group(0).kill_on_drop(true).output().await?;
-    let mut cards = gpus::parse(&String::from_utf8_lossy(&output.stdout), settings.gpus.as_deref());
+    if settings.gpus.as_ref().is_some_and(Vec::is_empty) {
+        return Ok(Vec::new());
+    }
+    let (reader, writer) = std::io::pipe()?;
+    let _whole_group = Child::spawn(
+        Command::new("/bin/sh").args(["-c", gpus::DETECT]).stdin(Stdio::null()).stdout(writer).stderr(Stdio::null()),
+    )?;
+    let mut printed = Vec::new();
+    pipe::Receiver::from_owned_fd(reader.into())?.read_to_end(&mut printed).await?;
+    let mut cards = gpus::parse(&String::from_utf8_lossy(&printed), settings.gpus.as_deref());
     for card in &mut cards {
         let lock = gpus::try_lock(&settings.lock_folder, &card.uuid);
         if lock.with_context(|| format!("cannot lock a card in {}", settings.lock_folder.display()))?.is_none() {

@@ -9,11 +9,14 @@ use std::{
 
 use foldhash::HashMap;
 use globset::GlobSet;
-use reach_schemas::LARGEST_FILE;
+use reach_schemas::{LARGEST_FILE, Name};
 use walkdir::WalkDir;
 
-use super::claim::Claim;
-use crate::{bus::BusError, jobs::patterns, ledger::Blob, work::blocking};
+use crate::{
+    jobs::{ArtifactWriter, patterns},
+    ledger::Blob,
+    work::blocking,
+};
 
 /// The two folders in a job's folder: where its command runs, and `$REACH_OUTPUT_DIR`.
 pub const WORK: &str = "work";
@@ -41,11 +44,15 @@ fn stamp(file: &Metadata) -> Stamp {
     (file.len(), [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()])
 }
 
-/// Never through a link, so nothing outside the folder is found.
-fn files_in(folder: &Path, part: &str) -> impl Iterator<Item = (PathBuf, Metadata)> {
+/// A link counts as the file that it leads to, if that lies in the job's folder. Nothing outside is ever found.
+pub fn files_in(folder: &Path, part: &str) -> impl Iterator<Item = (PathBuf, Metadata)> {
     let entries = WalkDir::new(folder.join(part)).follow_root_links(false).into_iter().flatten();
-    let files = entries.filter(|entry| entry.file_type().is_file());
-    files.filter_map(move |entry| Some((entry.path().strip_prefix(folder).ok()?.into(), entry.metadata().ok()?)))
+    let is_inside = move |entry: &walkdir::DirEntry| {
+        !entry.path_is_symlink() || entry.path().canonicalize().is_ok_and(|target| target.starts_with(folder))
+    };
+    entries.filter(is_inside).filter_map(move |entry| {
+        Some((entry.path().strip_prefix(folder).ok()?.into(), entry.path().metadata().ok().filter(Metadata::is_file)?))
+    })
 }
 
 impl Outputs {
@@ -94,18 +101,23 @@ impl Outputs {
         chosen
     }
 
-    /// Returns the list for the job's record, and whether any file had to stay in `folder`.
-    pub async fn store(self, claim: &Claim, folder: &Path, left: Vec<Left>) -> Result<(Option<Blob>, bool), BusError> {
-        let (mut writer, mut must_stay) = (claim.jobs.artifact_writer(claim.job().id), false);
+    /// Returns the list for the job's record. If a file has to stay behind, the folder is marked to be kept.
+    pub async fn store(
+        self,
+        mut writer: ArtifactWriter<'_>,
+        worker: &Name,
+        folder: &Path,
+        left: Vec<Left>,
+    ) -> Option<Blob> {
+        let mut must_stay = !left.is_empty();
         let mut place_of = |path: &Path| {
             must_stay = true;
-            format!("{}:{}", claim.holder.worker, folder.join(path).display())
+            format!("{worker}:{}", folder.join(path).display())
         };
         let owned = folder.to_owned();
         let chosen = blocking(move || self.choose(&owned, left)).await;
         let beyond: Vec<_> = chosen.values().skip(MOST_FILES).map(|(_, size, _)| *size).collect();
         for (name, (path, size, place)) in chosen.into_iter().take(MOST_FILES) {
-            claim.until_sure().await;
             let is_stored = match name.to_str().filter(|_| place.is_none() && size <= LARGEST_FILE) {
                 Some(name) => writer.add(name, size, &folder.join(&path)).await.is_ok(),
                 None => false,
@@ -117,6 +129,10 @@ impl Outputs {
         if !beyond.is_empty() {
             writer.leave(&format!("({} more files)", beyond.len()), beyond.iter().sum(), place_of(Path::new("")));
         }
-        Ok((writer.finish().await?, must_stay))
+        let list = writer.finish().await.inspect_err(|error| tracing::warn!(folder = %folder.display(), %error, "cannot store a job's artifacts; they stay here"));
+        if must_stay || list.is_err() {
+            let _ = std::fs::write(folder.join(KEEP), "");
+        }
+        list.ok().flatten()
     }
 }

@@ -109,7 +109,10 @@ impl Worker {
                 return awaited.inspect(|site| self.machines[*site].want_fresh_reading()).count() > 0;
             };
             let record = &board.open[&placement.rank.2];
-            if self.router.trees.is_cancelled(&record.envelope.context) {
+            let sweep = record.member.as_ref().and_then(|member| board.open.get(&member.parent));
+            if sweep.is_some_and(|sweep| sweep.is_cancelling)
+                || self.router.trees.is_cancelled(&record.envelope.context)
+            {
                 // The steward settles it.
                 state.passed.insert(record.id, record.revision);
             } else {

@@ -21,7 +21,9 @@ pub struct Settings {
     pub mounts: BTreeMap<Name, Mount>,
     pub profiles: BTreeMap<Name, PathBuf>,
     pub secrets: BTreeMap<Name, Secret>,
-    /// What local jobs get of the worker's own environment.
+    /// The worker's own environment, without the mesh's credentials.
+    pub own_env: Vec<(OsString, OsString)>,
+    /// What local jobs get of it.
     pub inherited: Vec<(OsString, OsString)>,
     pub image: String,
     pub timeout: Option<Duration>,

@@ -22,8 +22,12 @@ pub struct Folder {
 }
 
 impl Folder {
-    /// Without what `.gitignore` names, and without the `data_dir`, which holds the mesh's credentials.
     pub fn whole(root: &Path, data_dir: Option<PathBuf>) -> anyhow::Result<Self> {
+        Self::walk(root, data_dir, None)
+    }
+
+    /// Without what `.gitignore` names, and without the `data_dir`, which holds the mesh's credentials.
+    fn walk(root: &Path, data_dir: Option<PathBuf>, only: Option<Vec<PathBuf>>) -> anyhow::Result<Self> {
         let root = root
             .canonicalize()
             .ok()
@@ -37,8 +41,11 @@ impl Folder {
             .require_git(is_in_repository)
             .parents(is_in_repository)
             .sort_by_file_name(Ord::cmp);
+        let only: Option<Vec<_>> = only.map(|files| files.iter().map(|file| root.join(file)).collect());
         walk.filter_entry(move |entry| {
-            !NEVER_SENT.iter().any(|name| entry.file_name() == *name) && Some(entry.path()) != data_dir.as_deref()
+            only.as_ref().is_none_or(|files| files.iter().any(|file| file.starts_with(entry.path())))
+                && !NEVER_SENT.iter().any(|name| entry.file_name() == *name)
+                && Some(entry.path()) != data_dir.as_deref()
         });
         let mut entries = Vec::new();
         for entry in walk.build().skip(1) {
@@ -57,15 +64,12 @@ impl Folder {
     }
 
     /// The files of the current folder that are words of the command.
-    pub fn named_by(command: &[String]) -> anyhow::Result<Option<Self>> {
-        let plain = command.iter().map(|word| word.trim_start_matches("./")).filter(|word| check_path(word).is_ok());
-        let file = |word: &str| {
-            Some((word.into(), Some(fs::symlink_metadata(word).ok().filter(fs::Metadata::is_file)?.len())))
-        };
-        let mut entries: Vec<(PathBuf, _)> = plain.filter_map(file).collect();
-        entries.sort();
-        entries.dedup();
-        (!entries.is_empty()).then(|| Self { root: ".".into(), entries }.checked()).transpose()
+    pub fn named_by(command: &[String], data_dir: Option<PathBuf>) -> anyhow::Result<Option<Self>> {
+        let is_file =
+            |word: &&String| check_path(word).is_ok() && fs::symlink_metadata(word).is_ok_and(|file| file.is_file());
+        let files: Vec<_> = command.iter().filter(is_file).map(PathBuf::from).collect();
+        let folder = (!files.is_empty()).then(|| Self::walk(".".as_ref(), data_dir, Some(files))).transpose()?;
+        Ok(folder.filter(|folder| folder.entries.iter().any(|(_, size)| size.is_some())))
     }
 
     fn checked(self) -> anyhow::Result<Self> {

@@ -155,10 +155,11 @@ impl Submit {
         let (is_dry_run, follow, mut job) = (self.dry_run, self.follow, self.request()?);
         compute.complete(&mut job)?;
         job.check().map_err(|cause| anyhow!("the job is not valid: {cause}"))?;
+        let data_dir = place.data_dir().ok().map(|folder| folder.path().into());
         let folder = match &dir {
-            Some(dir) => Some(Folder::whole(dir, place.data_dir().ok().map(|folder| folder.path().into()))?),
+            Some(dir) => Some(Folder::whole(dir, data_dir)?),
             None if job.bundle.is_some() => None,
-            None => Folder::named_by(&named_words(&job))?,
+            None => Folder::named_by(&named_words(&job), data_dir)?,
         };
         let files = folder
             .iter()

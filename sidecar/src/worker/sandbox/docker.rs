@@ -11,7 +11,7 @@ use reach_schemas::DeviceId;
 use rustix::process::{getgid, getuid};
 use tokio::process::Command;
 
-use super::{Exit, Run, SETUP_FAILED, Sandbox, words};
+use super::{Exit, Run, Sandbox, words};
 use crate::{
     digest::digest,
     host::{Plan, files},
@@ -103,18 +103,15 @@ impl Docker {
         // A job's variables must not act on the `docker` command itself, and secrets must not show in its arguments.
         flags.extend(env.iter().map(|(name, value)| format!("--env={name}={value}")));
         flags.extend(run.secrets().map(|(name, _)| format!("--env={name}")));
-        let mut in_profile = Vec::new();
-        if let Some(profile) = run.profile() {
-            flags.push(bind(profile, profile, true));
-            in_profile =
-                vec!["sh".into(), "-c".into(), r#"PATH=$0/bin:$PATH exec "$@""#.into(), profile.display().to_string()];
-        }
+        flags.extend(run.profile().map(|profile| bind(profile, profile, true)));
         let image = request.image.clone().unwrap_or(run.settings.image.clone());
         let plan = Plan {
-            command: words(
-                [vec!["docker".into(), "run".into()], flags, vec!["--".into(), image], in_profile, command].concat(),
-            ),
-            env: std::env::vars_os()
+            command: words([vec!["docker".into(), "run".into()], flags, vec!["--".into(), image], command].concat()),
+            env: run
+                .settings
+                .own_env
+                .iter()
+                .cloned()
                 .chain(run.secrets().map(|(name, value)| (name.into(), OsString::from(value))))
                 .collect(),
             at_stop: words(["docker", "stop", "-t", &run.settings.kill_after.as_secs().to_string(), &name]),
@@ -122,9 +119,6 @@ impl Docker {
             ..Default::default()
         };
         Ok(match run.supervise(plan).await? {
-            Exit::Code(SETUP_FAILED) => {
-                Exit::NotStarted(SETUP_FAILED, "Docker could not run it; the log says why".into())
-            }
             Exit::Code(137) => {
                 run.log
                     .note(format!(
@@ -159,7 +153,7 @@ impl Sandbox for Docker {
                 files::create_private_folder(&cache)?;
                 // A container of its own, which has a network and no mounts.
                 let writable = vec![bind(&cache, CACHE_INSIDE.as_ref(), false)];
-                match self.run_container(run, "install", writable, run.with_requirements(CACHE_INSIDE)).await? {
+                match self.run_container(run, "install", writable, run.preamble(CACHE_INSIDE, false)).await? {
                     Exit::Code(0) => flags.push(bind(&cache, CACHE_INSIDE.as_ref(), true)),
                     Exit::Code(code) => {
                         return Ok(Exit::NotStarted(code, "`requirements` needs python3 in the image".into()));
@@ -167,7 +161,7 @@ impl Sandbox for Docker {
                     exit => return Ok(exit),
                 }
             }
-            self.run_container(run, "run", flags, run.command(CACHE_INSIDE)).await
+            self.run_container(run, "run", flags, run.command(CACHE_INSIDE, false)).await
         }
         .boxed()
     }

@@ -40,14 +40,8 @@ impl Sandbox for Local {
             env.extend(run.env.iter().map(|(name, value)| (name.into(), value.into())));
             env.extend(run.secrets().map(|(name, value)| (name.into(), value.into())));
             env.insert("REACH_OUTPUT_DIR".into(), run.folder.join(OUTPUT).into());
-            if let Some(profile) = run.profile() {
-                let path = env.remove(&OsString::from("PATH")).unwrap_or("/usr/bin:/bin".into());
-                env.insert("PATH".into(), [profile.join("bin").into(), path].join(":".as_ref()));
-                let is_conda = profile.join("conda-meta").is_dir();
-                env.insert(if is_conda { "CONDA_PREFIX" } else { "VIRTUAL_ENV" }.into(), profile.into());
-            }
             let (command, folder) =
-                (words(run.command(&self.cache.to_string_lossy())), Some(run.folder.join(WORK).into()));
+                (words(run.command(&self.cache.to_string_lossy(), true)), Some(run.folder.join(WORK).into()));
             run.supervise(Plan { command, env: env.into_iter().collect(), folder, ..Default::default() }).await
         }
         .boxed()

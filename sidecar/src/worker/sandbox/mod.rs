@@ -31,8 +31,11 @@ use crate::{
 /// Builds a cached environment with a job's requirements, and runs the command in it.
 const WITH_REQUIREMENTS: &str = include_str!("with_requirements.py");
 
-/// What that script exits with when it cannot, as `docker run` and `env` do.
+const PRELUDE: &str = include_str!("prelude.sh");
+
+/// What those scripts exit with when they fail, as `docker run` does. A job can too, so their last words count as well.
 const SETUP_FAILED: i32 = 125;
+const SETUP_FAILURE_LINES: [&str; 2] = ["[reach] setup failed: ", "docker: "];
 
 /// One attempt, as a sandbox is given it.
 pub struct Run<'a> {
@@ -103,26 +106,43 @@ impl Run<'_> {
         })
     }
 
-    /// What goes before a command to run it with the job's requirements, which are cached in `cache`.
-    fn with_requirements(&self, cache: &str) -> Vec<String> {
-        match &self.job.request.requirements[..] {
-            [] => Vec::new(),
-            wanted => ["python3", "-I", "-c", WITH_REQUIREMENTS, cache, &wanted.join("\n")].map(String::from).into(),
+    /// What goes before a command to run it with the job's profile and requirements, which are cached in `cache`.
+    /// With `checks_mounts` it also sees to the mounts.
+    fn preamble(&self, cache: &str, checks_mounts: bool) -> Vec<String> {
+        let mounts = self
+            .mounts()
+            .filter(|_| checks_mounts)
+            .map(|(_, mount)| (if mount.is_read_only { "read-only" } else { "mount" }, &*mount.path));
+        let steps = mounts.chain(self.profile().map(|path| ("profile", path)));
+        let mut words: Vec<String> = steps.flat_map(|(kind, path)| [kind.into(), path.display().to_string()]).collect();
+        if !words.is_empty() {
+            words = [&["sh", "-c", PRELUDE, PRELUDE].map(String::from)[..], &words, &["--".into()]].concat();
         }
+        if !self.job.request.requirements.is_empty() {
+            words.extend(
+                ["python3", "-I", "-c", WITH_REQUIREMENTS, cache, &self.job.request.requirements.join("\n")]
+                    .map(String::from),
+            );
+        }
+        words
     }
 
-    fn command(&self, cache: &str) -> Vec<String> {
-        [self.with_requirements(cache), self.job.request.command.iter().flat_map(|command| command.words()).collect()]
-            .concat()
+    fn command(&self, cache: &str, checks_mounts: bool) -> Vec<String> {
+        [
+            self.preamble(cache, checks_mounts),
+            self.job.request.command.iter().flat_map(|command| command.words()).collect(),
+        ]
+        .concat()
     }
 
-    fn exit_of(&self, code: i32) -> Exit {
-        match code {
-            SETUP_FAILED if !self.job.request.requirements.is_empty() => {
-                Exit::NotStarted(code, "its requirements could not be installed".into())
-            }
-            code => Exit::Code(code),
-        }
+    async fn exit_of(&self, code: i32) -> Exit {
+        let end = if code == SETUP_FAILED { self.log.end(2000).await } else { String::new() };
+        let cause = end
+            .lines()
+            .rev()
+            .take(8)
+            .find_map(|line| SETUP_FAILURE_LINES.iter().find_map(|start| line.strip_prefix(start)));
+        cause.map_or(Exit::Code(code), |cause| Exit::NotStarted(code, cause.into()))
     }
 
     /// Runs a plan on this machine, with both its outputs in the log.
@@ -142,9 +162,12 @@ impl Run<'_> {
             () = &mut copying => running.await,
         };
         Ok(match finish.context("cannot start a supervisor")? {
-            Finish::Exited(code) => self.exit_of(code),
+            Finish::Exited(code) => self.exit_of(code).await,
             Finish::Stopped => Exit::Stopped,
-            Finish::NotStarted(cause) => Exit::NotStarted(127, cause),
+            Finish::NotStarted(cause) => {
+                self.log.note(&cause).await;
+                Exit::NotStarted(127, cause)
+            }
         })
     }
 }

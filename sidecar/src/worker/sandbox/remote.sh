@@ -37,7 +37,6 @@ start)
     mkdir "$run" 2>/dev/null || exit 0
     : >"$run/log"
     boot >"$run/boot"
-    trap '' HUP
     # Through a variable, so that secrets reach neither the disk nor a list of processes.
     (export REACH_SCRIPT="$script"; detached sh remote.sh supervise "$token" "$@") </dev/null >>"$run/log" 2>&1 &
     echo $! >"$run/supervisor"
@@ -47,14 +46,16 @@ supervise)
         lock=$1
         shift
         mkdir -m 755 "$lock" 2>/dev/null
+        [ -r "$lock" ] || { echo "[reach] setup failed: cannot lock a GPU at $lock"; finish 125; exit; }
         flock -n "$lock" sh remote.sh supervise "$token" "$@"
         [ -e "$run/end" ] || [ -e "$run/begun" ] || finish busy
         exit
     fi
     : >"$run/begun"
     [ ! -e "$run/stop" ] || { finish stopped; exit; }
-    # In the foreground, as a shell would make a job in the background ignore SIGINT.
-    (export REACH_RUN="$token"; detached sh -c 'echo $$ >"$0/group"; [ ! -e "$0/stop" ] && script=$REACH_SCRIPT && unset REACH_SCRIPT && eval "$script"' "$run")
+    # A shell makes all that it starts in the background ignore SIGINT.
+    reset=$(env --default-signal echo env --default-signal 2>/dev/null)
+    (export REACH_RUN="$token"; detached $reset sh -c 'echo $$ >"$0/group"; [ ! -e "$0/stop" ] && script=$REACH_SCRIPT && unset REACH_SCRIPT && eval "$script"' "$run")
     code=$?
     [ -e "$run/stop" ] && code=stopped || end_processes 2
     finish "$code"
@@ -85,9 +86,12 @@ stop)
     mkdir -p "$run" && : >"$run/stop"
     if [ "$(cat "$run/boot" 2>/dev/null)" = "$(boot)" ]; then end_processes "$1"; fi
     ;;
-# Prints what the job has written, with sizes: records of SIZE, a space and PATH, each ended by a NUL.
+# Prints the job's files, each ended by a NUL: the size, or - if the job has not written it, then a space and the path.
 list)
-    { find output -type f -exec sh "$0" sizes - {} +; find work -type f -cnewer unpacked -exec sh "$0" sizes - {} +; } 2>/dev/null
+    {
+        find output \( -type f -o -type l \) -exec sh "$0" sizes - {} +
+        find work \( -type f -o -type l \) \( -cnewer unpacked -exec sh "$0" sizes - {} + -o -exec printf -- '- %s\0' {} + \)
+    } 2>/dev/null
     true
     ;;
 sizes)

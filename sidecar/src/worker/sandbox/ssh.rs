@@ -10,11 +10,15 @@ use std::{
 };
 
 use anyhow::{Context, anyhow};
-use futures_util::{FutureExt, future::BoxFuture};
+use foldhash::HashMap;
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, OptionFuture},
+};
 use reach_schemas::{Gpu, GpuState, JobId, LARGEST_FILE};
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
-    process::{Child, Command},
+    io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader},
+    process::{Child, ChildStdout, Command},
     time::{sleep, timeout},
 };
 use tokio_util::io::SyncIoBridge;
@@ -28,7 +32,7 @@ use crate::{
     worker::{
         claim::{Halt, Signals},
         gpus,
-        outputs::{Left, Outputs, WORK},
+        outputs::{Left, Outputs, WORK, files_in},
         settings::{Server, Settings},
     },
 };
@@ -85,10 +89,20 @@ async fn read_all(source: Option<impl AsyncRead + Unpin>, limit: u64) -> Vec<u8>
     all
 }
 
+/// Takes the remote command's own output.
+fn output_of(ssh: &mut Child) -> impl Future<Output = Option<BufReader<ChildStdout>>> + use<> {
+    let output = ssh.stdout.take();
+    async {
+        let mut output = BufReader::new(output?);
+        output.read_until(0, &mut Vec::new()).await.ok().map(|_| output)
+    }
+}
+
 /// What it printed, unless the caller has taken that stream.
 async fn finish(mut ssh: Child) -> Result<Vec<u8>, Failure> {
     drop(ssh.stdin.take());
-    let (printed, said) = tokio::join!(read_all(ssh.stdout.take(), 256 << 20), read_all(ssh.stderr.take(), 4096));
+    let output = output_of(&mut ssh).then(|output| read_all(output, 256 << 20));
+    let (printed, said) = tokio::join!(output, read_all(ssh.stderr.take(), 4096));
     let said = String::from_utf8_lossy(&said).trim_start_matches('.').split_whitespace().collect::<Vec<_>>().join(" ");
     match ssh.wait().await?.code() {
         Some(0) => Ok(printed),
@@ -145,8 +159,9 @@ impl Ssh {
         }
     }
 
+    /// Its output starts with a NUL, which tells it from whatever the user's login scripts print.
     fn command(&self, script: &str) -> Vec<OsString> {
-        [self.ssh.clone(), vec![format!("sh -c {}", quote(script)).into()]].concat()
+        [self.ssh.clone(), vec![format!("sh -c {}", quote(&format!("printf '\\0'; {script}"))).into()]].concat()
     }
 
     fn spawn(&self, script: &str) -> io::Result<Child> {
@@ -159,7 +174,7 @@ impl Ssh {
     async fn ask(&self, script: &str, input: &[u8]) -> Result<Vec<u8>, Failure> {
         let mut ssh = self.spawn(script)?;
         let feeding = ssh.stdin.take().map(|mut stdin| async move { stdin.write_all(input).await });
-        tokio::join!(futures_util::future::OptionFuture::from(feeding), finish(ssh)).1
+        tokio::join!(OptionFuture::from(feeding), finish(ssh)).1
     }
 
     fn action(&self, job: JobId, arguments: &str) -> String {
@@ -214,10 +229,7 @@ impl Ssh {
         let variables = run.env.iter().map(|(name, value)| (name.as_str(), value.as_str())).chain(run.secrets());
         let mut script = String::from("export REACH_OUTPUT_DIR=\"$PWD/output\"\ncd work || exit\n");
         script.extend(variables.map(|(name, value)| format!("export {name}={}\n", quote(value))));
-        script.extend(
-            run.profile().map(|profile| format!("export PATH={}/bin:\"$PATH\"\n", quote(&profile.to_string_lossy()))),
-        );
-        let command: Vec<_> = run.command("../../../environments").iter().map(|word| quote(word)).collect();
+        let command: Vec<_> = run.command("../../../environments", true).iter().map(|word| quote(word)).collect();
         format!("{script}exec {}\n# end", command.join(" "))
     }
 
@@ -225,8 +237,9 @@ impl Ssh {
     async fn attach(&self, run: &Run<'_>, token: &str, offset: &tokio::sync::Mutex<u64>) -> Result<String, Failure> {
         let mut offset = offset.lock().await;
         let mut ssh = self.spawn(&self.action(run.job.id, &format!("follow {token} {offset}")))?;
-        let output = ssh.stdout.take().ok_or(io::Error::from(io::ErrorKind::BrokenPipe))?;
-        tokio::join!(run.log.copy(output, &mut offset), finish(ssh)).1?;
+        let output = output_of(&mut ssh);
+        let copying = async { OptionFuture::from(output.await.map(|output| run.log.copy(output, &mut offset))).await };
+        tokio::join!(copying, finish(ssh)).1?;
         let result = self.ask(&self.action(run.job.id, &format!("result {token}")), &[]).await?;
         Ok(String::from_utf8_lossy(&result).trim().into())
     }
@@ -253,30 +266,34 @@ impl Ssh {
             // Its command is gone, but the rest of its tree may not be yet.
             "stopped" => self.ask(stop, &[]).await.map(|_| Exit::Stopped)?,
             "busy" => Exit::Elsewhere("another worker took its GPUs first".into()),
-            code => code.parse().map_or_else(
-                |_| Exit::Lost(format!("it vanished from {}", self.server.name)),
-                |code| run.exit_of(code),
-            ),
+            code => match code.parse() {
+                Ok(code) => run.exit_of(code).await,
+                Err(_) => Exit::Lost(format!("it vanished from {}", self.server.name)),
+            },
         })
     }
 
     async fn download(&self, job: JobId, folder: &Path, paths: &[u8]) -> Result<(), Failure> {
         let mut ssh =
             self.spawn(&format!("cd {}/{job} && COPYFILE_DISABLE=1 exec tar -cf - --null -T -", self.root))?;
-        let (mut input, output, folder) =
-            (ssh.stdin.take(), ssh.stdout.take().map(SyncIoBridge::new), folder.to_owned());
+        let (mut input, output, folder) = (ssh.stdin.take(), output_of(&mut ssh), folder.to_owned());
         let listing = async move { Some(input.as_mut()?.write_all(paths).await) };
-        let unpacking = blocking(move || {
+        let unpack = move |output: Option<SyncIoBridge<_>>| {
             let mut archive =
                 tar::Archive::new(io::BufReader::with_capacity(256 << 10, output.ok_or(io::ErrorKind::BrokenPipe)?));
             for entry in archive.entries()? {
                 let mut entry = entry?;
-                if !entry.header().entry_type().is_symlink() {
+                let target = entry.link_name()?.filter(|_| entry.header().entry_type().is_symlink());
+                if target
+                    .is_none_or(|target| entry.path().is_ok_and(|path| archive::check_link(&path, &target).is_ok()))
+                {
                     entry.unpack_in(&folder)?;
                 }
             }
             io::copy(&mut archive.into_inner(), &mut io::sink())
-        });
+        };
+        let unpacking =
+            output.map(|output| output.map(SyncIoBridge::new)).then(move |output| blocking(move || unpack(output)));
         let (_, unpacked, packed) = tokio::join!(listing, unpacking, finish(ssh));
         packed.and(unpacked.map(drop).map_err(|error| Failure::Remote(error.to_string())))
     }
@@ -330,9 +347,16 @@ impl Sandbox for Ssh {
             };
             let parse = |record: &[u8]| {
                 let (size, path) = record.split_at(record.iter().position(|byte| *byte == b' ')?);
-                Some((PathBuf::from(OsStr::from_bytes(&path[1..])), str::from_utf8(size).ok()?.parse().ok()?))
+                Some((PathBuf::from(OsStr::from_bytes(&path[1..])), str::from_utf8(size).ok()?.parse::<u64>().ok()))
             };
-            let wanted = listed.split(|byte| *byte == 0).filter_map(parse).filter(|(path, _)| outputs.wants(path));
+            let there: HashMap<_, _> = listed.split(|byte| *byte == 0).filter_map(parse).collect();
+            // What the job has deleted there must not come back from the copy here.
+            let deleted = files_in(folder, WORK).filter(|(path, _)| !there.contains_key(path));
+            deleted.for_each(|(path, _)| _ = std::fs::remove_file(folder.join(path)));
+            let wanted = there
+                .into_iter()
+                .filter_map(|(path, size)| Some((path, size?)))
+                .filter(|(path, _)| outputs.wants(path));
             let (small, mut staying): (Vec<_>, Vec<_>) = wanted.partition(|(_, size)| *size <= LARGEST_FILE);
             let paths: Vec<u8> =
                 small.iter().flat_map(|(path, _)| [path.as_os_str().as_bytes(), b"\0"].concat()).collect();

@@ -1,0 +1,108 @@
+//! The managed server's address, password and certificate, and the configuration made of them.
+
+use std::{
+    fs,
+    net::{Ipv4Addr, SocketAddr, TcpListener},
+    path::Path,
+};
+
+use anyhow::Context;
+use reach_schemas::MeshName;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio_rustls::rustls::pki_types::{CertificateDer, pem::PemObject};
+
+use super::{
+    Broker,
+    invitation::{Invitation, pin_of},
+};
+use crate::{
+    host::{self, files},
+    secret::Secret,
+};
+
+pub(super) const USER: &str = "reach";
+
+/// The certificate, then its key.
+const IDENTITY: &str = "identity.pem";
+
+/// Kept across restarts, so that other sidecars reconnect by themselves.
+#[derive(Serialize, Deserialize)]
+pub struct Login {
+    port: u16,
+    password: Secret,
+    /// Where it listens with TLS, in place of that port on loopback.
+    #[serde(default)]
+    pub open_at: Option<SocketAddr>,
+}
+
+impl Login {
+    pub fn read(folder: &Path) -> Option<Self> {
+        serde_json::from_slice(&fs::read(folder.join("login.json")).ok()?).ok()
+    }
+
+    /// Writes all that the server needs to start in `folder`.
+    pub(super) fn configure(
+        folder: &Path,
+        mut open_at: Option<SocketAddr>,
+        sync_every_write: bool,
+    ) -> anyhow::Result<Self> {
+        let (port, password) = Self::read(folder).map_or((0, Secret::generate("")), |kept| (kept.port, kept.password));
+        let is_free = port != 0 && TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok();
+        if let Some(address) = &mut open_at {
+            let bound = TcpListener::bind(*address).and_then(|listener| listener.local_addr());
+            *address = bound
+                .with_context(|| format!("cannot listen on {address} (choose another address with --nats-listen)"))?;
+        }
+        let login = Self { port: if is_free { port } else { host::free_port()? }, password, open_at };
+        // Relative paths: the server runs in `folder`, whose name then needs no quoting.
+        let mut config = json!({
+            "listen": open_at.unwrap_or(login.address()),
+            "authorization": {"user": USER, "password": login.password},
+            "jetstream": {"store_dir": "."},
+            "log_file": "server.log",
+            "logfile_size_limit": 8 << 20,
+        });
+        if sync_every_write {
+            config["jetstream"]["sync_interval"] = "always".into();
+        }
+        if open_at.is_some() {
+            if !folder.join(IDENTITY).exists() {
+                let made = rcgen::generate_simple_self_signed(["agent-reach".to_owned()])?;
+                files::write_private(
+                    &folder.join(IDENTITY),
+                    (made.cert.pem() + &made.signing_key.serialize_pem()).as_bytes(),
+                )?;
+            }
+            // Two seconds, the default, are too few for a far or busy machine.
+            config["tls"] = json!({"cert_file": IDENTITY, "key_file": IDENTITY, "timeout": 10});
+            config["authorization"]["timeout"] = 15.into();
+        }
+        files::write_private(&folder.join("server.conf"), format!("{config:#}\n").as_bytes())?;
+        files::write_private(&folder.join("login.json"), &serde_json::to_vec(&login)?)?;
+        Ok(login)
+    }
+
+    /// Where a process on this machine reaches the server.
+    pub(super) fn address(&self) -> SocketAddr {
+        self.open_at.map_or((Ipv4Addr::LOCALHOST, self.port).into(), host::reachable)
+    }
+
+    pub fn invitation(&self, folder: &Path, addresses: Vec<String>, mesh: Option<MeshName>) -> anyhow::Result<Secret> {
+        let path = folder.join(IDENTITY);
+        let certificate = CertificateDer::from_pem_file(&path)
+            .with_context(|| format!("cannot read the certificate in {}", path.display()))?;
+        Ok(Invitation { addresses, password: self.password.clone(), pin: pin_of(&certificate), mesh }.to_text())
+    }
+
+    pub(super) fn broker(&self, folder: &Path) -> anyhow::Result<Broker> {
+        let (address, disk) = (self.address().to_string(), Some(folder.into()));
+        Ok(match self.open_at {
+            Some(_) => Broker { join: Some(self.invitation(folder, vec![address], None)?), disk, ..Default::default() },
+            None => {
+                let (user, password) = (Some(USER.into()), Some(self.password.clone()));
+                Broker { urls: Some(address.as_str().into()), user, password, disk, ..Default::default() }
+            }
+        })
+    }
+}

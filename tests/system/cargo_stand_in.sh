@@ -1,0 +1,2 @@
+#!/bin/sh
+mkdir -p target/release && ln /built/reach target/release/reach
