@@ -9,7 +9,9 @@ pub enum BusError {
     Disconnected,
     #[error("NATS did not answer in time")]
     NoAnswer,
-    #[error("JetStream does not answer on this NATS server (is it started with -js?)")]
+    #[error(
+        "JetStream does not answer on this NATS server (is it started with -js, or is its cluster electing a leader?)"
+    )]
     NoJetStream,
     #[error("someone else changed the entry first")]
     Conflict,

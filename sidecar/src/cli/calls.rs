@@ -60,6 +60,7 @@ impl Calls {
 fn row(call: &CallEntry) -> [String; 7] {
     let what = match call.kind {
         EntryKind::Call => output::or_dash(call.capability.as_ref()),
+        EntryKind::Job => format!("job {}", output::or_dash(call.job_id)),
         event => format!("({})", <&str>::from(event)),
     };
     let (started, agent) = (call.started_at.to_string(), output::or_dash(call.agent.as_ref()));

@@ -27,7 +27,7 @@ pub struct Worker {
     /// The most jobs at a time [default: one for each core and each GPU]
     #[arg(long, env = "REACH_SLOTS", value_name = "N")]
     slots: Option<NonZeroUsize>,
-    /// Offer only these of this machine's GPUs, by index or UUID, or `none` [default: CUDA_VISIBLE_DEVICES, else all]
+    /// Offer only these GPUs of each machine, by index or UUID, or `none` [default: CUDA_VISIBLE_DEVICES, else all]
     #[arg(long, env = "REACH_GPUS", value_name = "0,1")]
     gpus: Option<String>,
     /// local, docker or ssh (repeatable). The first is for jobs that name none [default: local; ssh with --ssh]
@@ -58,7 +58,7 @@ pub struct Worker {
     #[arg(long, env = "REACH_IMAGE", default_value = "python:3.12-slim")]
     image: String,
     /// The longest that any run may take [default: no limit]
-    #[arg(long, env = "REACH_JOB_TIMEOUT", value_name = "DURATION")]
+    #[arg(long, env = "REACH_WORKER_TIMEOUT", value_name = "DURATION")]
     timeout: Option<Seconds>,
     /// Its jobs are given away once it has been silent for this long
     #[arg(long, env = "REACH_LEASE", value_name = "DURATION", default_value = "20s")]
@@ -125,6 +125,15 @@ impl Worker {
             |given: &Server| compute.servers.iter().find(|server| server.name == given.name).unwrap_or(given).clone();
         let mut servers =
             if self.ssh.is_empty() { compute.servers.clone() } else { self.ssh.iter().map(configured).collect() };
+        let cards = |list: &str| {
+            list.split(',')
+                .map(str::trim)
+                .filter(|card| !["", "none", "-1"].contains(card))
+                .map(String::from)
+                .collect::<Vec<_>>()
+        };
+        let chosen = |list: Option<String>| list.filter(|list| list != "all").as_deref().map(cards);
+        servers.iter_mut().for_each(|server| server.gpus = server.gpus.take().or(chosen(self.gpus.clone())));
         let mut sandboxes = self.sandboxes.clone();
         if sandboxes.is_empty() && self.ssh.is_empty() {
             sandboxes.extend(compute.sandbox.or(servers.is_empty().then_some(SandboxKind::Local)));
@@ -162,16 +171,12 @@ impl Worker {
                 value.with_context(|| format!("--secret {name}: this process has no such variable"))?.as_str().into(),
             ))
         };
-        // A scheduler such as Slurm says with that variable which cards are ours.
-        let chosen = self.gpus.clone().or(env::var("CUDA_VISIBLE_DEVICES").ok());
-        let cards = |list: String| {
-            list.split(',').map(str::trim).filter(|card| !["", "none", "-1"].contains(card)).map(String::from).collect()
-        };
         Ok(Settings {
             queues: self.queues.clone(),
             slots: self.slots.map(NonZeroUsize::get),
             cores: std::thread::available_parallelism().map_or(1, NonZeroUsize::get),
-            gpus: chosen.filter(|list| list != "all").map(cards),
+            // A scheduler such as Slurm says with that variable which cards are ours.
+            gpus: chosen(self.gpus.clone().or(env::var("CUDA_VISIBLE_DEVICES").ok())),
             ssh_config: self.ssh_config.as_ref().map(std::path::absolute).transpose()?,
             allow: self.allow.clone(),
             mounts: self.mounts.iter().map(mount).collect::<anyhow::Result<BTreeMap<_, _>>>()?,

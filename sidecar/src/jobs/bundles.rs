@@ -42,6 +42,13 @@ pub(super) struct Label {
 
 impl Jobs {
     pub async fn upload(&self, owner: Sender, chunks: impl Stream<Item = Result<Bytes>>) -> Result<Bundle> {
+        let workers = self.workers().await?;
+        if let Some(agent) =
+            owner.id.as_ref().filter(|agent| !workers.is_empty() && !workers.iter().any(|worker| worker.allows(agent)))
+        {
+            return Err(ErrorCode::CallerNotAllowed
+                .because(format!("No worker takes jobs from \"{agent}\". Start one with --allow {agent}.")));
+        }
         self.reserve_storage().await?;
         let bundle_id = TaskId(rand::random());
         let uploading = async {

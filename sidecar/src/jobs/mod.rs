@@ -147,8 +147,8 @@ impl Jobs {
             self.records.announce(job.id, Default::default()).await;
             self.log.record(&job.log_entry());
             job.record_spans(attempts_ended);
-            if job.is_settled() && !job.is_sweep() {
-                self.metrics.jobs.count_settled(job.status().as_str());
+            if job.is_settled() && job.attempts.is_empty() && !job.is_sweep() {
+                self.metrics.jobs.count_unstarted(job.end().map_or("", |end| end.outcome.into()));
             }
         }
         Ok(update)

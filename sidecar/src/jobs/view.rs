@@ -133,7 +133,10 @@ impl Jobs {
         }
         view.jobs = self.members(job).await?.iter().flatten().map(|member| member.summary(&workers)).collect();
         if let (TaskStatus::Queued, Some(first)) = (view.status, view.jobs.first()) {
-            view.reason = first.reason.clone();
+            // The steward may not have taken note yet.
+            let has_started = view.jobs.iter().any(|member| member.status != TaskStatus::Queued);
+            (view.status, view.reason) =
+                if has_started { (TaskStatus::Running, None) } else { (TaskStatus::Queued, first.reason.clone()) };
         }
         Ok(view)
     }

@@ -11,7 +11,7 @@ pub struct JobMetrics {
     waiting: IntGaugeVec,
     oldest: IntGaugeVec,
     running: IntGauge,
-    settled: IntCounterVec,
+    unstarted: IntCounterVec,
     workers: IntGauge,
     gpus: IntGaugeVec,
     started: IntCounterVec,
@@ -46,7 +46,11 @@ impl JobMetrics {
             waiting: gauges("reach_job_queue_depth", "Waiting jobs in the whole mesh.", &["queue"])?,
             oldest: gauges("reach_job_queue_oldest_age_seconds", "How long the oldest job has waited.", &["queue"])?,
             running: gauge("reach_jobs_running", "Running jobs in the whole mesh.")?,
-            settled: counter("reach_jobs_settled_total", "Jobs that this process settled.", &["status"])?,
+            unstarted: counter(
+                "reach_jobs_unstarted_total",
+                "Jobs that this process ended before any run.",
+                &["outcome"],
+            )?,
             workers: gauge("reach_workers", "Live workers in the mesh.")?,
             gpus: gauges("reach_gpus", "The GPUs of each worker, by state.", &["worker", "state"])?,
             started: counter("reach_jobs_started_total", "Jobs that a worker has started.", &["worker"])?,
@@ -56,8 +60,8 @@ impl JobMetrics {
         })
     }
 
-    pub fn count_settled(&self, status: &str) {
-        self.settled.with_label_values(&[status]).inc();
+    pub fn count_unstarted(&self, outcome: &str) {
+        self.unstarted.with_label_values(&[outcome]).inc();
     }
 
     pub fn show(&self, now: JobsSnapshot) {

@@ -245,7 +245,17 @@ fn named_words(job: &JobRequest) -> Vec<String> {
         Some(Command::Shell(script)) => script.split_whitespace().map(String::from).collect(),
         command => command.iter().flat_map(Command::words).collect::<Vec<_>>(),
     };
-    words.into_iter().filter(|word| !job.files.contains_key(word)).collect()
+    // A program without a slash is looked for on the PATH, and what follows a `>` is written.
+    let is_input = |(index, word): &(usize, &String)| {
+        index.checked_sub(1).map_or(word.contains('/'), |before| !words[before].ends_with('>'))
+    };
+    words
+        .iter()
+        .enumerate()
+        .filter(is_input)
+        .map(|(_, word)| word.clone())
+        .filter(|word| !job.files.contains_key(word))
+        .collect()
 }
 
 async fn follow_job(client: &Client, job: &JobView, as_json: bool) -> anyhow::Result<ExitCode> {
