@@ -8,6 +8,7 @@ import platform
 import subprocess
 
 import bodies
+import commands
 import jobs
 import many_agents
 import observed
@@ -25,6 +26,7 @@ SUITES = {
     "ranking": ranking.measure,
     "agents": many_agents.measure,
     "bodies": bodies.measure,
+    "commands": commands.measure,
     "jobs": jobs.measure,
 }
 

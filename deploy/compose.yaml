@@ -41,9 +41,12 @@ x-agent: &agent
   init: true
   command: [sh, -ec, 'REACH_TOKEN=$$(cat /token/*.token); export REACH_TOKEN; exec python3 /agent/agent.py']
   environment: {PORT: "8000", REACH_URL: "http://127.0.0.1:9501"}
-  # Healthy once its sidecar has seen it answer.
+  # Healthy once its sidecar has seen it answer. A sidecar that restarts gets a new network namespace, so an agent
+  # that finds none beside it ends itself, to be restarted in that one.
   healthcheck:
-    test: [CMD, python3, -c, "import http.client as h; c = h.HTTPConnection('127.0.0.1:9501'); c.request('GET', '/readyz?agents=true'); exit(c.getresponse().status != 200)"]
+    test: >-
+      python3 -c "import http.client as h; c = h.HTTPConnection('127.0.0.1:9501'); c.request('GET', '/readyz?agents=true');
+      exit(2 * (c.getresponse().status != 200))"; code=$$?; [ $$code != 1 ] || kill 1; [ $$code = 0 ]
     interval: 5s
     start_period: 60s
 
@@ -128,6 +131,8 @@ services:
 
   prometheus:
     image: ${PROMETHEUS_IMAGE:-prom/prometheus:v3.5.0}
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
     restart: unless-stopped
     entrypoint: [prometheus, --config.file=/etc/prometheus/prometheus.yml, --storage.tsdb.path=/prometheus]
     ports: ["127.0.0.1:${PROMETHEUS_PORT:-9090}:9090"]

@@ -2,7 +2,7 @@
 
 services:
   node:
-    image: ${NATS_IMAGE:-nats:2-alpine}
+    image: ${NATS_IMAGE:-nats:2.15-alpine}
     user: "10001:10001"
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]

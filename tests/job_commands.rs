@@ -1,14 +1,9 @@
 //! `reach job`, and settings files.
 
-use std::fs;
-
 use crate::support::*;
 
 fn write_project(lab: &Lab, files: &[(&str, &str)]) {
-    for (path, text) in files {
-        fs::create_dir_all(lab.mesh.path(path).parent().unwrap()).unwrap();
-        lab.mesh.write(path, text);
-    }
+    files.iter().for_each(|(path, text)| lab.mesh.write(path, text));
 }
 
 #[tokio::test]

@@ -6,12 +6,14 @@
 
 mod access;
 mod admission;
+mod agent_folders;
 mod bad_input;
 mod bodies;
 mod broker_login;
 mod call_log;
 mod calls;
 mod chains;
+mod command_agents;
 mod commands;
 mod failures;
 mod job_commands;

@@ -2,7 +2,7 @@
 groups:
   - name: agent-reach
     rules:
-      # At the agent's own sidecar, which also sees tasks. A caller's mistake is not the agent's failure.
+      # At the agent's own sidecar, which also sees tasks. Calls that the sidecar refuses do not count.
       - alert: ReachAgentFailing
         expr: |
           sum by (agent) (rate(reach_deliveries_total{outcome=~"agent_error|agent_unreachable|connection_lost|deadline_exceeded"}[5m]))
@@ -14,10 +14,18 @@ groups:
 
       - alert: ReachAgentUnreachable
         expr: max(reach_registry_agents{state="unreachable"}) > 0
-        for: 5m
+        for: 1m
         labels: {severity: warning}
         annotations:
           summary: An agent is registered but does not answer. See `reach agents`.
+
+      # Once its lease has ended, only its callers notice.
+      - alert: ReachAgentGone
+        expr: sum by (agent) (rate(reach_calls_total{outcome=~"agent_expired|agent_unreachable"}[5m])) > 0
+        for: 6m
+        labels: {severity: warning}
+        annotations:
+          summary: Calls keep coming for {{ $labels.agent }}, which is not there.
 
       - alert: ReachTaskBacklogGrowing
         expr: |

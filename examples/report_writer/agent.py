@@ -6,6 +6,8 @@ reach call write_report '{"title": "Sales", "values": [3, 5, 10]}'
 
 import json
 import os
+import signal
+import sys
 from contextlib import closing
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -67,4 +69,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 if __name__ == "__main__":
-    ThreadingHTTPServer(("127.0.0.1", int(os.environ["PORT"])), Handler).serve_forever()
+    # On SIGTERM, the calls in progress are finished first.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    with ThreadingHTTPServer(("127.0.0.1", int(os.environ["PORT"])), Handler) as server:
+        server.daemon_threads = False
+        server.serve_forever()

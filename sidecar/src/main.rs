@@ -12,6 +12,8 @@ mod data_dir;
 mod delivery;
 mod digest;
 mod dispatch;
+mod document;
+mod folders;
 mod host;
 mod hosting;
 mod jobs;

@@ -3,7 +3,7 @@
 use std::{fs, net::SocketAddr, path::Path, sync::Arc, time::Duration};
 
 use anyhow::Context;
-use reach_schemas::{AgentId, EntryKind, Manifest, MeshName};
+use reach_schemas::{AgentId, AgentState, EntryKind, Manifest, MeshName};
 use tokio::{
     net::{TcpListener, TcpSocket},
     time::{sleep, timeout},
@@ -17,6 +17,7 @@ use crate::{
     data_dir::{Announced, Announcement, DataDir, Home},
     dispatch::Dispatcher,
     host::{self, files},
+    hosting::CommandAgent,
     node::{Limits, Node},
     secret::Secret,
 };
@@ -140,10 +141,29 @@ impl Sidecar {
     }
 
     /// Serves the agent of a manifest from the command line, and renews its lease while it answers.
-    pub async fn host(&self, manifest: Manifest) -> reach_schemas::Result<()> {
-        let registered = self.api.hosting.register(manifest, &Principal::Operator, Provenance::File).await?;
+    pub async fn host(&self, manifest: Manifest, command: Option<Arc<CommandAgent>>) -> reach_schemas::Result<()> {
+        let registered = self.api.hosting.register(manifest, &Principal::Operator, Provenance::File, command).await?;
         self.api.log_event(EntryKind::Register, &Principal::Operator, Some(&registered.agent_id), None);
         Ok(())
+    }
+
+    pub async fn retire(&self, agent: &AgentId) -> reach_schemas::Result<()> {
+        self.api.hosting.leave(agent, None, &Principal::Operator).await?;
+        self.api.log_event(EntryKind::Leave, &Principal::Operator, Some(agent), None);
+        Ok(())
+    }
+
+    /// Of the agent's instances whose sidecars answer.
+    pub async fn live_manifests(&self, agent: &AgentId) -> Vec<Arc<Manifest>> {
+        let (router, mut manifests) = (&self.api.router, Vec::new());
+        let instances = router.registry.directory().instances_of(agent).to_vec();
+        for instance in
+            instances.into_iter().filter(|instance| instance.state(router.registry.now()) == AgentState::Live)
+        {
+            let is_there = router.check_on(std::slice::from_ref(&instance)).await;
+            manifests.extend(is_there.then(|| instance.lease.manifest.clone()));
+        }
+        manifests
     }
 
     /// The agent's token from `folder`. A new one is put there if that is missing or no longer valid.

@@ -9,16 +9,23 @@ tests:
       - {series: 'reach_deliveries_total{agent="misused", outcome="payload_invalid"}', values: 0+50x20}
       - {series: 'reach_deliveries_total{agent="fine", outcome="agent_error"}', values: 0+1x20}
       - {series: 'reach_deliveries_total{agent="fine", outcome="ok"}', values: 0+50x20}
-      - {series: 'reach_registry_agents{state="unreachable"}', values: 1 1 0x5 1x13}
+      - {series: 'reach_registry_agents{state="unreachable"}', values: 1 0x12 1x3 0x5}
+      - {series: 'reach_calls_total{agent="gone", outcome="agent_expired"}', values: 0+1x20}
+      - {series: 'reach_calls_total{agent="restarted", outcome="agent_unreachable"}', values: 0x5 9x15}
     alert_rule_test:
-      - {alertname: ReachAgentUnreachable, eval_time: 6m, exp_alerts: []}
+      - {alertname: ReachAgentUnreachable, eval_time: 1m, exp_alerts: []}
+      - alertname: ReachAgentGone
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {agent: gone, severity: warning}
+            exp_annotations: {summary: "Calls keep coming for gone, which is not there."}
       - alertname: ReachAgentFailing
         eval_time: 10m
         exp_alerts:
           - exp_labels: {agent: broken, severity: warning}
             exp_annotations: {summary: Over a quarter of the calls to broken fail. See `reach calls --failed --agent broken`.}
       - alertname: ReachAgentUnreachable
-        eval_time: 15m
+        eval_time: 16m
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations: {summary: An agent is registered but does not answer. See `reach agents`.}

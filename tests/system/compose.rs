@@ -123,6 +123,9 @@ async fn from_up_to_a_call_a_job_and_a_scraped_metric_and_on_through_replaced_co
             && before.1 != stack.container("report-writer-sidecar").await
     );
 
+    stack.run("restart statistician-sidecar").await;
+    stack.gateway.until_providers("describe_numbers", 1).await;
+
     let (workspace, store) = (Workspace::new(), "run --rm -T --no-deps --entrypoint sh nats -c");
     let backup = workspace.path("nats.tar");
     stack.run("stop nats").await;

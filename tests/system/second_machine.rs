@@ -63,8 +63,12 @@ async fn a_server_joins_a_laptop_with_one_string_and_refuses_it_once_it_shows_an
     machines.serve("laptop", open).await;
     assert_eq!(machines.on("laptop", "reach job submit --follow -- hostname").await, "server");
 
-    machines.on("laptop", &format!("{stop}; rm /tmp/.local/share/agent-reach/nats/identity.pem")).await;
-    machines.serve("laptop", open).await;
+    machines.on("laptop", stop).await;
+    machines.serve("laptop", &format!("{open} --revoke-invitations")).await;
+    until("the worker says why it is cut off", async || {
+        machines.on("server", "cat /tmp/tmp.*").await.contains("cannot reconnect")
+    })
+    .await;
     let refusal = machines.on("server", &format!("! reach worker --join {join} 2>&1")).await;
     assert!(refusal.contains("another certificate") && !refusal.contains(&join[20..40]), "{refusal}");
 }

@@ -8,20 +8,10 @@ use reach_schemas::{
     Allocation, AllocationRequest, Artifacts, Bundle, ErrorCode, Gpus, JobId, JobPage, JobRequest, JobView, JobsQuery,
     LogsQuery, Workers,
 };
-use reqwest::{Body, Method, Response};
+use reqwest::{Body, Method};
 use tokio::time::sleep;
 
-use crate::{Client, Error, RESTART_PAUSE, Result};
-
-/// A file's bytes as they arrive.
-pub struct Download(Response);
-
-impl Download {
-    /// `None` at the end. A download that breaks off ends in an error.
-    pub async fn next(&mut self) -> Result<Option<Bytes>> {
-        Ok(self.0.chunk().await?)
-    }
-}
+use crate::{Client, Download, Error, RESTART_PAUSE, Result};
 
 /// A job's output. While it is followed, it resumes after a restart of the sidecar.
 pub struct Log {

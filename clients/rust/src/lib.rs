@@ -1,10 +1,14 @@
-//! A client for the HTTP API of an Agent-Reach sidecar.
+//! A client for the HTTP API of an Agent-Reach sidecar. It runs on Tokio.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/add.rs")]
+//! ```
 
 mod jobs;
 
 use std::time::{Duration, Instant};
 
-pub use jobs::{Download, Log};
+pub use jobs::Log;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 pub use reach_schemas as schemas;
 use reach_schemas::{
@@ -22,6 +26,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::sleep;
 use url::Url;
 
+const DEFAULT_URL: &str = "http://127.0.0.1:9501";
 const LONG_POLL: Duration = Duration::from_secs(30);
 const RESTART_GRACE: Duration = Duration::from_secs(15);
 const RESTART_PAUSE: Duration = Duration::from_millis(200);
@@ -39,6 +44,10 @@ pub enum Error {
     Unreadable(Url, u16),
     #[error("the {0} is empty, or holds characters that cannot be sent")]
     Unsendable(&'static str),
+    #[error("the file in REACH_TOKEN_FILE cannot be read")]
+    TokenFile(#[source] std::io::Error),
+    #[error("the agent's reply is not of the expected type")]
+    UnexpectedReply(#[source] serde_json::Error),
 }
 
 impl Error {
@@ -56,6 +65,17 @@ fn trace_path(id: &TraceId) -> String {
     format!("/v1/traces/{}", utf8_percent_encode(id.as_str(), NON_ALPHANUMERIC))
 }
 
+/// A body's bytes as they arrive.
+pub struct Download(Response);
+
+impl Download {
+    /// `None` at the end. A body that breaks off ends in an error.
+    pub async fn next(&mut self) -> Result<Option<bytes::Bytes>> {
+        Ok(self.0.chunk().await?)
+    }
+}
+
+/// Cheap to clone. Clones share their connections.
 #[derive(Clone)]
 pub struct Client {
     http: reqwest::Client,
@@ -77,6 +97,16 @@ impl Client {
         Ok(Self { http: reqwest::Client::builder().no_proxy().redirect(Policy::none()).build()?, url, headers })
     }
 
+    /// From `REACH_URL`, `REACH_TOKEN` and `REACH_CONTEXT`, as `reach run` sets them, or `REACH_TOKEN_FILE`.
+    pub fn from_env() -> Result<Self> {
+        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+        let url =
+            variable("REACH_URL").as_deref().unwrap_or(DEFAULT_URL).parse().map_err(|_| Error::Unsendable("URL"))?;
+        let in_file = || variable("REACH_TOKEN_FILE").map(std::fs::read_to_string);
+        let token = variable("REACH_TOKEN").map(Ok).or_else(in_file).transpose().map_err(Error::TokenFile)?;
+        Self::new(url, token.as_deref().map(str::trim))?.within(variable("REACH_CONTEXT").as_deref())
+    }
+
     /// A client whose calls are part of the call that came with this `Reach-Context`.
     pub fn within(mut self, context: Option<&str>) -> Result<Self> {
         if let Some(context) = context {
@@ -88,6 +118,27 @@ impl Client {
 
     pub fn url(&self) -> &Url {
         &self.url
+    }
+
+    /// Calls the best provider of a capability, with a new request id. [`Self::route`] has all the options.
+    pub async fn call<T: DeserializeOwned>(&self, capability: &str, payload: &impl Serialize) -> Result<T> {
+        let call = CallRequest {
+            capability: Some(capability.parse().map_err(|_| Error::Unsendable("capability"))?),
+            payload: Some(serde_json::value::to_raw_value(payload).map_err(|_| Error::Unsendable("payload"))?),
+            request_id: Some(rand::random::<u128>().into()),
+            ..Default::default()
+        };
+        serde_json::from_str(self.route(&call).await?.reply.get()).map_err(Error::UnexpectedReply)
+    }
+
+    /// A sync call whose answer can be read as the agent writes it.
+    pub async fn stream(&self, call: &CallRequest) -> Result<Download> {
+        let (fields, payload) = call.clone().split();
+        let request =
+            self.request(Method::POST, "/v1/call").query(&fields).header(header::CONTENT_TYPE, "application/json");
+        self.send(request.body(payload.map_or("{}".into(), |json| String::from(Box::<str>::from(json)))))
+            .await
+            .map(Download)
     }
 
     /// A sync call. One with a `request_id` is sent again if the sidecar goes away under it.
@@ -211,7 +262,21 @@ impl Client {
         let sent = request.send().await;
         let response =
             sent.map_err(|error| if error.is_connect() { Error::NoSidecar(self.url.clone()) } else { error.into() })?;
-        if response.status().is_success() { Ok(response) } else { Err(Error::Refused(self.read(response).await?)) }
+        if response.status().is_success() {
+            return Ok(response);
+        }
+        // On /v1/call, an agent's own error comes as it is.
+        if response.url().path().ends_with("/v1/call") && response.headers().contains_key("reach-agent") {
+            let (status, words) =
+                (response.status().as_u16(), serde_json::value::to_raw_value(&response.text().await?).ok());
+            let error = ErrorCode::AgentError
+                .because(format!("The agent answered with HTTP {status}."))
+                .delivered(schemas::Delivered::Yes);
+            return Err(Error::Refused(
+                error.with(|facts| (facts.agent_status, facts.agent_reply) = (Some(status), words)),
+            ));
+        }
+        Err(Error::Refused(self.read(response).await?))
     }
 
     async fn read<T: DeserializeOwned>(&self, response: Response) -> Result<T> {

@@ -24,7 +24,7 @@ impl Api {
         let from = if request.from_loopback { Provenance::Loopback } else { Provenance::Network };
         // In a task of its own, so that a registrant who hangs up leaves no lease without its instance.
         let (hosting, registrant) = (self.hosting.clone(), caller.clone());
-        let registered = detached(async move { hosting.register(manifest, &registrant, from).await }).await?;
+        let registered = detached(async move { hosting.register(manifest, &registrant, from, None).await }).await?;
         self.log_event(EntryKind::Register, caller, Some(&registered.agent_id), None);
         Ok(response::json(&registered))
     }

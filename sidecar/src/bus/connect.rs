@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::{Context, anyhow, bail, ensure};
 use async_nats::{ConnectErrorKind, ConnectOptions, Event, ServerAddr};
+use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
 use reach_schemas::MeshName;
 use serde::{Deserialize, Serialize};
@@ -214,6 +215,7 @@ impl Broker {
         let ping_interval = Duration::from_secs(if servers.len() > 1 && pin.is_none() { 2 } else { 10 });
         let addresses: Vec<_> = servers.iter().map(|server| format!("{}:{}", server.host(), server.port())).collect();
         let (link_changes, link) = watch::channel(Link { connected: true, since: Instant::now(), reconnects: 0 });
+        let last_refusal = Mutex::default();
         let client = options.name("agent-reach")
             .connection_timeout(Duration::from_secs(3))
             .ping_interval(ping_interval)
@@ -221,7 +223,7 @@ impl Broker {
                 retry::delay(attempt.saturating_sub(1) as u32, Duration::from_millis(250))
             })
             .event_callback(move |event| {
-                follow(&link_changes, event);
+                follow(&link_changes, &last_refusal, event);
                 std::future::ready(())
             })
             .connect(servers)
@@ -264,16 +266,26 @@ fn has_expired(file: &path::Path) -> bool {
     matches!(verdict, Err(rustls::Error::InvalidCertificate(CertificateError::ExpiredContext { .. })))
 }
 
-fn follow(link: &watch::Sender<Link>, event: Event) {
+fn follow(link: &watch::Sender<Link>, last_refusal: &Mutex<String>, event: Event) {
     let Link { connected, reconnects, .. } = *link.borrow();
     match event {
         Event::Connected if !connected => {
             tracing::info!("reconnected to NATS");
+            last_refusal.lock().clear();
             link.send_replace(Link { connected: true, since: Instant::now(), reconnects: reconnects + 1 });
         }
         Event::Disconnected if connected => {
             tracing::warn!("lost the connection to NATS; reconnecting");
             link.send_replace(Link { connected: false, since: Instant::now(), reconnects });
+        }
+        // Each cause once: the attempts go on for as long as the process lives.
+        Event::ClientError(error) if !connected => {
+            let cause = error.to_string();
+            if ["uthoriz", "ertificate"].iter().any(|word| cause.contains(word))
+                && std::mem::replace(&mut *last_refusal.lock(), cause.clone()) != cause
+            {
+                tracing::warn!("cannot reconnect to NATS: {cause}. Its credentials or certificate may have changed");
+            }
         }
         Event::ServerError(error) => tracing::warn!(%error, "NATS reported an error"),
         Event::SlowConsumer(_) => tracing::warn!("messages arrive faster than they are handled; some were dropped"),

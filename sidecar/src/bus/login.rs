@@ -41,6 +41,19 @@ impl Login {
         serde_json::from_slice(&fs::read(folder.join("login.json")).ok()?).ok()
     }
 
+    /// Makes the next start choose a new password and certificate.
+    pub fn forget(folder: &Path) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            !files::is_locked(&folder.join("owner.lock")),
+            "another `reach up` runs this data folder's NATS: stop it first"
+        );
+        ["login.json", IDENTITY]
+            .map(|name| folder.join(name))
+            .iter()
+            .filter(|file| file.exists())
+            .try_for_each(|file| Ok(fs::remove_file(file)?))
+    }
+
     /// Writes all that the server needs to start in `folder`.
     pub(super) fn configure(
         folder: &Path,

@@ -39,6 +39,9 @@ pub struct Call {
     /// Give up after this long [default: wait as long as the run takes]
     #[arg(long, env = "REACH_TIMEOUT", value_name = "DURATION")]
     timeout: Option<Seconds>,
+    /// Print the answer as the agent writes it
+    #[arg(long, env = "REACH_STREAM", value_parser = FalseyValueParser::new(), conflicts_with = "is_async")]
+    stream: bool,
     /// Store the call and print its task's id, without waiting
     #[arg(long = "async", env = "REACH_ASYNC", value_parser = FalseyValueParser::new())]
     is_async: bool,
@@ -69,6 +72,9 @@ pub struct Call {
     /// The Reach-Context of the call being served, which makes this one a part of it
     #[arg(long, env = "REACH_CONTEXT", value_name = "CONTEXT")]
     context: Option<String>,
+    /// A name that is an agent of this project means that agent
+    #[arg(long, env = "REACH_PROJECT", value_name = "NAME")]
+    project: Option<String>,
     #[command(flatten)]
     client: ClientOptions,
 }
@@ -98,7 +104,7 @@ impl Call {
             ..Default::default()
         };
         if let Some(name) = name {
-            address(&mut request, name, &client).await?;
+            address(&mut request, name, self.project.as_deref(), &client).await?;
         }
         if self.is_async {
             let task = output::or_json_error(client.submit(request).await, self.client.json)?;
@@ -106,11 +112,32 @@ impl Call {
                 .map(|()| ExitCode::SUCCESS);
         }
         let mut signals = StopSignals::listen()?;
-        let reply = tokio::select! {
-            reply = client.route(&request) => output::or_json_error(reply, self.client.json)?,
-            () = signals.next() => return cancel(&client, request, self.context.is_none()).await,
+        let calling = async {
+            if self.stream {
+                return print_stream(&client, &request).await;
+            }
+            let reply = output::or_json_error(client.route(&request).await, self.client.json)?;
+            if self.client.json { output::json(&reply) } else { output::reply(&reply.reply) }
         };
-        if self.client.json { output::json(&reply) } else { output::reply(&reply.reply) }.map(|()| ExitCode::SUCCESS)
+        tokio::select! {
+            printed = calling => printed.map(|()| ExitCode::SUCCESS),
+            () = signals.next() => cancel(&client, request.clone(), self.context.is_none()).await,
+        }
+    }
+}
+
+async fn print_stream(client: &Client, request: &CallRequest) -> anyhow::Result<()> {
+    let mut answer = client.stream(request).await?;
+    loop {
+        match answer.next().await {
+            Ok(Some(chunk)) => output::bytes(&chunk)?,
+            Ok(None) => return Ok(()),
+            // A stream cannot say why it broke off, but the call's record can.
+            Err(broken) if request.request_id.is_some() => {
+                return Err(client.route(request).await.err().unwrap_or(broken).into());
+            }
+            Err(_) => bail!("the answer broke off"),
+        }
     }
 }
 
@@ -133,8 +160,13 @@ async fn cancel(client: &Client, request: CallRequest, is_first_call: bool) -> a
 }
 
 /// A bare name fills whichever of target and capability is open. If both are, an agent of that id wins.
-async fn address(request: &mut CallRequest, name: &str, client: &Client) -> anyhow::Result<()> {
-    let id: AgentId = name.parse().map_err(anyhow::Error::msg)?;
+async fn address(request: &mut CallRequest, name: &str, project: Option<&str>, client: &Client) -> anyhow::Result<()> {
+    let mut id: AgentId = name.parse().map_err(anyhow::Error::msg)?;
+    if let Some(sibling) = project.and_then(|project| format!("{project}.{name}").parse().ok())
+        && client.agent(&sibling).await.is_ok()
+    {
+        id = sibling;
+    }
     let is_agent = match (&request.target, &request.capability) {
         (Some(_), Some(_)) => bail!("{} is one name too many beside --target and --capability", strict::quoted(name)),
         (Some(_), None) => false,

@@ -10,8 +10,10 @@ use anyhow::{anyhow, ensure};
 use reach_schemas::{AutoFix, JobRequest, SandboxKind, Seconds};
 use serde::Deserialize;
 
-use super::document::{Document, from_yaml};
-use crate::worker::Server;
+use crate::{
+    document::{Document, from_yaml},
+    worker::Server,
+};
 
 const LARGEST_FILE: usize = 1 << 20;
 

@@ -16,7 +16,7 @@ pub struct Invite {
 
 impl Invite {
     pub async fn run(self, place: &Place) -> anyhow::Result<ExitCode> {
-        let closed = "the mesh is not open to other machines: start it with `reach up --nats-listen 0.0.0.0:4222`";
+        let closed = "no server that is open to other machines runs here. Invite from the machine where `reach up --nats-listen 0.0.0.0:4222` runs";
         let folder = place.broker_soon(&Broker::default()).await.ok().and_then(|broker| broker.disk).context(closed)?;
         let (open_at, login) = Login::read(&folder).and_then(|login| Some((login.open_at?, login))).context(closed)?;
         let with_port = |given: &String| {

@@ -6,14 +6,13 @@ mod calls;
 mod compute;
 mod discover;
 mod doctor;
-mod document;
 mod gpus;
 mod invite;
 mod job;
-mod manifest_file;
 mod options;
 mod output;
 mod ready;
+mod roster;
 mod run;
 mod serving;
 mod task;
@@ -46,7 +45,7 @@ struct Cli {
 enum Command {
     /// Start a sidecar, and a private NATS server unless --nats names one
     Up(up::Up),
-    /// Run an agent with a sidecar of its own
+    /// Run an agent with a sidecar of its own: a server, or with --exec any command
     Run(run::Run),
     /// Print a new token, or list or revoke tokens
     Token(token::Token),

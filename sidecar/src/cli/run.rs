@@ -1,13 +1,17 @@
 //! `reach run`
 
 use std::{
-    path::PathBuf,
-    process::{ExitCode, ExitStatus, Stdio},
+    ffi::OsString,
+    path::{Path, PathBuf},
+    process::{ExitCode, Stdio},
+    sync::Arc,
     time::Duration,
 };
 
-use anyhow::Context;
-use reach_schemas::{ErrorCode, Manifest};
+use anyhow::{Context, ensure};
+use clap::builder::FalseyValueParser;
+use foldhash::HashMap;
+use reach_schemas::{AgentId, Manifest};
 use tokio::{
     net::TcpStream,
     process::Command,
@@ -16,12 +20,15 @@ use tokio::{
 use url::Url;
 
 use super::{
-    manifest_file,
     options::Place,
+    roster::Roster,
     serving::{SidecarOptions, StopSignals},
 };
 use crate::{
+    bus::Broker,
+    folders::{Found, Source},
     host::{self, Child},
+    hosting::CommandAgent,
     retry::Backoff,
     sidecar::Sidecar,
 };
@@ -29,59 +36,166 @@ use crate::{
 const HINT_AFTER: Duration = Duration::from_secs(5);
 const AGENT_STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// What one call tells a command agent. Another's must not show through where this one has none.
+const OF_ONE_CALL: [&str; 5] = ["REACH_CAPABILITY", "REACH_CONTEXT", "REACH_KIND", "REACH_TASK_ID", "REACH_PROJECT"];
+
 #[derive(clap::Args)]
 pub struct Run {
-    /// The agent's manifest, JSON or YAML. Its endpoint may be left out or be only a path
-    manifest: PathBuf,
-    /// The agent's command. It gets PORT (also as {port} here), REACH_URL, REACH_TOKEN and REACH_AGENT_ID
+    /// A JSON or YAML manifest, whose endpoint may be left out or be only a path; an agent's folder; or with --exec a project of such folders
+    #[arg(value_name = "MANIFEST_OR_FOLDER")]
+    path: PathBuf,
+    /// The agent's command. It gets REACH_URL, REACH_TOKEN, REACH_AGENT_ID and, without --exec, PORT (also as {port} here)
     #[arg(last = true, required = true, value_name = "CMD")]
     command: Vec<String>,
+    /// The command is no server: run it for each call, with the payload on stdin and the reply on stdout
+    #[arg(long, env = "REACH_EXEC", value_parser = FalseyValueParser::new())]
+    exec: bool,
+    /// The name of the agent or project, in place of its folder's
+    #[arg(long, env = "REACH_RUN_NAME")]
+    name: Option<AgentId>,
     #[command(flatten)]
     sidecar: SidecarOptions,
 }
 
+/// A sidecar that is up, and what its agents' processes are told of it.
+struct Launchpad<'a> {
+    sidecar: &'a Sidecar,
+    broker: Broker,
+    token_dir: PathBuf,
+}
+
+impl Launchpad<'_> {
+    async fn environment(&self, agent: &AgentId) -> anyhow::Result<Vec<(OsString, OsString)>> {
+        let token = self.sidecar.token_in(&self.token_dir, agent).await?;
+        let own = [
+            ("REACH_URL", &self.sidecar.url()[..]),
+            ("REACH_TOKEN", token.expose()),
+            ("REACH_AGENT_ID", agent.as_str()),
+        ]
+        .map(|(name, value)| (name.into(), value.into()));
+        Ok(self
+            .broker
+            .environment_for_children()
+            .filter(|(name, _)| !OF_ONE_CALL.iter().any(|other| name == other))
+            .chain(own)
+            .collect())
+    }
+}
+
 impl Run {
     pub async fn run(self, place: &Place) -> anyhow::Result<ExitCode> {
-        let mut manifest = manifest_file::load(&self.manifest)?;
-        let prepared = self.sidecar.prepare("127.0.0.1:0")?;
-        let endpoint = settle_endpoint(&mut manifest).with_context(|| self.manifest.display().to_string())?;
+        let source = Source { path: self.path.clone(), name: self.name.clone(), are_commands: self.exec };
+        let (found, prepared) = (source.read()?, self.sidecar.prepare("127.0.0.1:0")?);
+        ensure!(!found.agents.is_empty(), "{}", found.faults.join("; "));
+        ensure!(
+            self.exec || found.project.is_none(),
+            "{} is a project of several agents: add --exec, or name one of its folders",
+            self.path.display()
+        );
         let broker = place.broker_soon(&self.sidecar.broker).await?;
         let mut signals = StopSignals::listen()?;
         let sidecar = self.sidecar.start(prepared, broker.clone(), place, false).await?;
         let token_dir = self.sidecar.token_dir.clone().unwrap_or(place.data_dir()?.token_folder(&place.mesh));
-        let token = sidecar.token_in(&token_dir, &manifest.agent.id).await?;
+        let (launchpad, mut server) = (Launchpad { sidecar: &sidecar, broker, token_dir }, None);
+        let serving = async {
+            if self.exec {
+                self.serve_commands(&launchpad, source, found).await
+            } else {
+                self.serve_server(&launchpad, source, found, &mut server).await
+            }
+        };
+        let outcome = tokio::select! {
+            outcome = serving => outcome,
+            () = signals.next() => Ok(ExitCode::SUCCESS),
+        };
+        self.sidecar.stop(sidecar, &mut signals).await;
+        if let Some(server) = server {
+            server.stop(AGENT_STOP_TIMEOUT).await;
+        }
+        outcome
+    }
 
+    async fn serve_commands(
+        &self,
+        launchpad: &Launchpad<'_>,
+        source: Source,
+        found: Found,
+    ) -> anyhow::Result<ExitCode> {
+        // One for each agent, whatever is edited, so that its runs take turns.
+        let mut commands = HashMap::<AgentId, Arc<CommandAgent>>::default();
+        let equip = async |manifest: &mut Manifest, folder: Option<&Path>, project: Option<&str>| {
+            let id = &manifest.agent.id;
+            if !commands.contains_key(id) {
+                let folder = std::path::absolute(folder.unwrap_or(".".as_ref()))?;
+                let mut env = launchpad.environment(id).await?;
+                env.extend(project.map(|project| ("REACH_PROJECT".into(), project.into())));
+                let words =
+                    [locate(&self.command[0], &folder)?].into_iter().chain(self.command[1..].iter().map(Into::into));
+                commands.insert(id.clone(), CommandAgent::new(id.clone(), words.collect(), folder, env));
+            }
+            Ok(commands.get(id).cloned())
+        };
+        Err(Roster::new(launchpad.sidecar, equip).follow(source, found).await)
+    }
+
+    async fn serve_server(
+        &self,
+        launchpad: &Launchpad<'_>,
+        source: Source,
+        found: Found,
+        server: &mut Option<Child>,
+    ) -> anyhow::Result<ExitCode> {
+        let (first, free_port) = (found.agents[0].0.agent.clone(), host::free_port()?);
+        let endpoint =
+            endpoint_of(first.endpoint.as_deref(), free_port).with_context(|| self.path.display().to_string())?;
         let port = endpoint.port_or_known_default().unwrap_or_default().to_string();
         let mut command = Command::new(&self.command[0]);
         command.args(self.command[1..].iter().map(|argument| argument.replace("{port}", &port))).stdin(Stdio::null());
-        command.env_clear().envs(broker.environment_for_children());
-        command.env("PORT", &port).env("REACH_URL", sidecar.url()).env("REACH_TOKEN", token.expose());
-        command.env("REACH_AGENT_ID", manifest.agent.id.as_str());
-        let mut agent = Child::spawn(&mut command).with_context(|| format!("cannot start {:?}", self.command[0]))?;
-
-        let outcome = tokio::select! {
-            status = agent.wait() => status.map(exit_code_of).map_err(Into::into),
-            () = signals.next() => Ok(ExitCode::SUCCESS),
-            Err(error) = register_once_listening(&sidecar, manifest, &endpoint) => Err(error),
+        command.env_clear().envs(launchpad.environment(&first.id).await?).env("PORT", &port);
+        let server =
+            server.insert(Child::spawn(&mut command).with_context(|| format!("cannot start {:?}", self.command[0]))?);
+        let equip = async |manifest: &mut Manifest, _: Option<&Path>, _: Option<&str>| {
+            ensure!(
+                (&manifest.agent.id, &manifest.agent.endpoint) == (&first.id, &first.endpoint),
+                "a new id or endpoint takes a restart"
+            );
+            manifest.agent.endpoint = Some(endpoint.to_string());
+            Ok(None)
         };
-        self.sidecar.stop(sidecar, &mut signals).await;
-        agent.stop(AGENT_STOP_TIMEOUT).await;
-        outcome
+        let registering = async {
+            until_listening(&endpoint).await;
+            Roster::new(launchpad.sidecar, equip).follow(source, found).await
+        };
+        let status = tokio::select! {
+            status = server.wait() => status?,
+            error = registering => return Err(error),
+        };
+        tracing::info!(%status, "the agent exited");
+        Ok(ExitCode::from(host::exit_code(status) as u8))
     }
 }
 
-/// Completes the endpoint with a free port, unless the manifest names its own.
-fn settle_endpoint(manifest: &mut Manifest) -> anyhow::Result<Url> {
-    let port = host::free_port()?.to_string();
-    let written = manifest.agent.endpoint.as_deref().unwrap_or("/").replace("{port}", &port);
-    // By name, since some servers listen on only one of 127.0.0.1 and ::1.
-    let endpoint = Url::parse(&format!("http://localhost:{port}"))?.join(&written).ok().filter(Url::has_host);
-    let endpoint = endpoint.context("the endpoint must be a path, or a URL such as http://127.0.0.1:8901/msg")?;
-    manifest.agent.endpoint = Some(endpoint.to_string());
-    Ok(endpoint)
+/// A path is tried in the agent's folder, then in this one. A bare name is left to the PATH, if it is there.
+fn locate(program: &str, folder: &Path) -> anyhow::Result<OsString> {
+    if !program.contains('/') {
+        let is_there = std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
+            .any(|folder| folder.join(program).is_file());
+        ensure!(is_there, "there is no program {program:?} on the PATH");
+        return Ok(program.into());
+    }
+    let here = std::path::absolute(program)?;
+    Ok(if folder.join(program).exists() || !here.exists() { program.into() } else { here.into() })
 }
 
-async fn register_once_listening(sidecar: &Sidecar, manifest: Manifest, endpoint: &Url) -> anyhow::Result<()> {
+/// With the free port, unless the manifest names its own.
+fn endpoint_of(written: Option<&str>, free_port: u16) -> anyhow::Result<Url> {
+    let written = written.unwrap_or("/").replace("{port}", &free_port.to_string());
+    // By name, since some servers listen on only one of 127.0.0.1 and ::1.
+    let endpoint = Url::parse(&format!("http://localhost:{free_port}"))?.join(&written).ok().filter(Url::has_host);
+    endpoint.context("the endpoint must be a path, or a URL such as http://127.0.0.1:8901/msg")
+}
+
+async fn until_listening(endpoint: &Url) {
     let address =
         format!("{}:{}", endpoint.host_str().unwrap_or_default(), endpoint.port_or_known_default().unwrap_or_default());
     let listening = async || {
@@ -92,19 +206,8 @@ async fn register_once_listening(sidecar: &Sidecar, manifest: Manifest, endpoint
     };
     if timeout(HINT_AFTER, listening()).await.is_err() {
         tracing::warn!(
-            "the agent is not listening on {address} yet. It must use the port in $PORT, or {{port}} in its command"
+            "the agent is not listening on {address} yet. It must use the port in $PORT, or {{port}} in its command; one that is no server needs --exec"
         );
         listening().await;
     }
-    loop {
-        match sidecar.host(manifest.clone()).await {
-            Err(error) if error.code == ErrorCode::BrokerUnavailable => sleep(Duration::from_millis(250)).await,
-            outcome => return Ok(outcome?),
-        }
-    }
-}
-
-fn exit_code_of(status: ExitStatus) -> ExitCode {
-    tracing::info!(%status, "the agent exited");
-    ExitCode::from(host::exit_code(status) as u8)
 }

@@ -13,10 +13,11 @@ use reach_schemas::{Manifest, Seconds};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use url::Url;
 
-use super::{manifest_file, options::Place};
+use super::options::Place;
 use crate::{
     access::{AllowedEndpoint, EndpointPolicy},
     bus::Broker,
+    folders::Source,
     node::Limits,
     sidecar::{Listeners, Settings, Sidecar},
     telemetry::logs::LogOptions,
@@ -31,7 +32,7 @@ pub struct SidecarOptions {
     /// Also serve /metrics, /healthz and /readyz here
     #[arg(long, env = "REACH_METRICS_LISTEN", value_name = "ADDR", value_parser = socket_address)]
     metrics_listen: Option<SocketAddr>,
-    /// Serve the agent of this JSON or YAML manifest (repeatable)
+    /// Serve the agent of this JSON or YAML manifest, or agent folder (repeatable)
     #[arg(long = "manifest", env = "REACH_MANIFEST", value_name = "PATH", value_delimiter = ',')]
     manifests: Vec<PathBuf>,
     /// Where the agents of those manifests listen whose endpoint is left out or is only a path
@@ -88,7 +89,7 @@ impl SidecarOptions {
     pub fn prepare(&self, default_listen: &str) -> anyhow::Result<Prepared> {
         self.logs.install();
         let manifests = self.manifests.iter().map(|path| {
-            let mut manifest = manifest_file::load(path)?;
+            let mut manifest = Source::read_one(path)?;
             if let Some(base) = &self.agent_url {
                 manifest.agent.endpoint =
                     Some(base.join(manifest.agent.endpoint.as_deref().unwrap_or_default())?.into());
@@ -127,7 +128,7 @@ impl SidecarOptions {
             if let Some(folder) = &self.token_dir {
                 sidecar.token_in(folder, &manifest.agent.id).await?;
             }
-            sidecar.host(manifest).await.with_context(|| path.display().to_string())
+            sidecar.host(manifest, None).await.with_context(|| path.display().to_string())
         }))
         .await?;
         sidecar.open(&data_dir, is_shared)?;

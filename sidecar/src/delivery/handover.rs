@@ -9,7 +9,7 @@ use reach_schemas::{CapabilityName, Delivered, Result, TaskId};
 
 use crate::{
     call::{Answer, AnswerHead, Body, Context, Envelope, LONGEST_HEADER},
-    hosting::{Connection, connection_lost},
+    hosting::{Door, connection_lost},
 };
 
 /// An answer of known length up to this size is passed on in one piece.
@@ -73,7 +73,15 @@ impl Handover<'_> {
     }
 }
 
-pub async fn exchange(mut connection: Connection, request: Request<Full<Bytes>>) -> Result<Answer> {
+pub async fn exchange(door: Door, request: Request<Full<Bytes>>) -> Result<Answer> {
+    let mut connection = match door {
+        Door::Http(connection) => connection,
+        Door::Command(command) => {
+            let (head, payload) = request.into_parts();
+            let Ok(payload) = payload.collect().await;
+            return Box::pin(async move { command.answer(&head.headers, payload.to_bytes()).await }).await;
+        }
+    };
     let (response, body) = connection.send(request).await?.into_parts();
     let text =
         |name| response.headers.get(name)?.to_str().ok().filter(|text| text.len() <= LONGEST_HEADER).map(String::from);

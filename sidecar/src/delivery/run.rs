@@ -12,7 +12,7 @@ use tokio::{
 use super::{Delivery, Parcel, Passage, Response, Visit, handover::Handover};
 use crate::{
     call::{Answer, AnswerHead, Body},
-    hosting::{Connection, Resident, Setup, Slot},
+    hosting::{Door, Resident, Setup, Slot},
     ranking::Seat,
     registry::InstanceId,
     tasks::{Claim, Ended, Ending, Outcome, Received, State, Submitted, Task, Terms, result_lost},
@@ -25,7 +25,7 @@ const DEFAULT_RUN_TIMEOUT: Duration = Duration::from_secs(3600);
 pub struct Run {
     pub instance: InstanceId,
     pub payload: Bytes,
-    pub connection: Connection,
+    pub connection: Door,
     pub slot: Slot,
     pub timeout: Duration,
 }
@@ -154,10 +154,9 @@ fn ran_too_long(limit: Duration) -> reach_schemas::Error {
     ErrorCode::DeadlineExceeded.because(message).delivered(Delivered::Yes)
 }
 
-pub async fn connect(resident: &Resident, setup: &Setup, capability: Option<&Capability>) -> Result<Connection> {
-    let endpoint = setup.endpoint_for(capability);
-    let connection = endpoint.connect().await;
-    if Arc::ptr_eq(endpoint, &setup.endpoint) {
+pub async fn connect(resident: &Resident, setup: &Setup, capability: Option<&Capability>) -> Result<Door> {
+    let connection = setup.connect(capability).await;
+    if setup.own_endpoint(capability).is_none() {
         resident.note_connection(connection.is_ok());
     }
     connection
@@ -179,7 +178,7 @@ fn ending_after(error: &reach_schemas::Error) -> Ending {
     match error.code {
         ErrorCode::TooLarge => Ending::Final(result_lost(&error.message)),
         ErrorCode::Cancelled => Ending::Final(Outcome::Cancelled),
-        ErrorCode::DeadlineExceeded => Ending::Final(Outcome::failed(error)),
+        ErrorCode::DeadlineExceeded | ErrorCode::AgentError => Ending::Final(Outcome::failed(error)),
         _ if error.delivered == Delivered::No => Ending::HandedBack,
         _ => Ending::cut_short(error),
     }

@@ -13,7 +13,7 @@ use std::{
 
 pub use child::Child;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-pub use supervised::{Finish, Plan, SUPERVISE};
+pub use supervised::{Finish, Plan, SUPERVISE, Streams};
 pub use supervisor::{exit_code, supervise};
 use tokio_rustls::rustls::{self, ClientConfig, ConfigBuilder, WantsVerifier};
 
@@ -38,10 +38,14 @@ pub fn tls_client() -> ConfigBuilder<ClientConfig, WantsVerifier> {
     builder.with_safe_default_protocol_versions().expect("ring supports the default versions")
 }
 
+pub fn name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into()
+}
+
 /// Equal for processes that mean the same thing by `127.0.0.1`.
 pub fn loopback_id() -> u64 {
     let boot = fs::read("/proc/sys/kernel/random/boot_id");
-    let machine = boot.unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().to_vec());
+    let machine = boot.unwrap_or_else(|_| name().into());
     let namespace = fs::read_link("/proc/self/ns/net").unwrap_or_default();
     digest(&[&machine, namespace.as_os_str().as_encoded_bytes()]) as u64
 }

@@ -1,6 +1,14 @@
 //! A command under a supervisor process, which ends the command's whole tree when asked or when this process dies.
 
-use std::{ffi::OsString, fs::File, io, os::fd::OwnedFd, path::PathBuf, process::Stdio, time::Duration};
+use std::{
+    ffi::OsString,
+    fs::File,
+    io,
+    os::fd::{AsRawFd, OwnedFd},
+    path::PathBuf,
+    process::Stdio,
+    time::Duration,
+};
 
 use rustix::{
     io::{FdFlags, fcntl_setfd},
@@ -38,6 +46,19 @@ pub struct Plan {
     pub at_end: Vec<OsString>,
 }
 
+pub struct Streams {
+    /// Without one, the command reads nothing.
+    pub stdin: Option<OwnedFd>,
+    pub stdout: Stdio,
+    pub stderr: Stdio,
+}
+
+impl Streams {
+    pub fn output(stdout: impl Into<Stdio>, stderr: impl Into<Stdio>) -> Self {
+        Self { stdin: None, stdout: stdout.into(), stderr: stderr.into() }
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub(super) enum Report {
     Started { pid: i32 },
@@ -57,15 +78,20 @@ impl Plan {
     /// Runs it until the whole tree is dead. `locks` stay locked for as long as any of it lives.
     pub async fn run(
         mut self,
-        (stdout, stderr): (Stdio, Stdio),
+        Streams { stdin, stdout, stderr }: Streams,
         locks: &[&File],
         stop: impl Future<Output = ()>,
     ) -> io::Result<Finish> {
         let mark = format!("{:016x}", rand::random::<u64>());
         self.env.push((MARK.into(), mark.clone().into()));
         let (ours, theirs) = UnixStream::pair()?;
+        let input = stdin.as_ref().map(AsRawFd::as_raw_fd);
         let mut supervisor = {
-            let inherited = locks.iter().map(|lock| lock.try_clone()).collect::<io::Result<Vec<_>>>()?;
+            let inherited = locks
+                .iter()
+                .map(|lock| lock.try_clone())
+                .chain(stdin.map(|stdin| Ok(stdin.into())))
+                .collect::<io::Result<Vec<_>>>()?;
             // No other process is started before these are closed: only this thread starts any.
             inherited.iter().try_for_each(|lock| fcntl_setfd(lock, FdFlags::empty()))?;
             let mut command = Command::new(own_program()?);
@@ -73,7 +99,7 @@ impl Plan {
             command.stdin(OwnedFd::from(theirs.into_std()?)).stdout(stdout).stderr(stderr).spawn()?
         };
         let (reports, mut orders) = ours.into_split();
-        orders.write_all(&[crate::stored::to_json(&self), vec![b'\n']].concat()).await?;
+        orders.write_all(&[crate::stored::to_json(&(&self, input)), vec![b'\n']].concat()).await?;
         let listening = async {
             let (mut lines, mut group) = (BufReader::new(reports).lines(), None);
             while let Ok(Some(line)) = lines.next_line().await {

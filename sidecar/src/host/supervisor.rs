@@ -42,7 +42,7 @@ pub async fn supervise() -> io::Result<()> {
     let (orders, mut reports) = UnixStream::from_std(socket)?.into_split();
     let mut orders = BufReader::new(orders).lines();
     let Some(plan) = orders.next_line().await? else { return Ok(()) };
-    let plan: Plan = serde_json::from_str(&plan)?;
+    let (plan, input): (Plan, Option<i32>) = serde_json::from_str(&plan)?;
     // Orphans then become our children, whatever session they have made for themselves.
     #[cfg(target_os = "linux")]
     rustix::process::set_child_subreaper(Some(getpid()))?;
@@ -51,6 +51,9 @@ pub async fn supervise() -> io::Result<()> {
     let mut report = async |report| _ = reports.write_all(&[to_json(&report), vec![b'\n']].concat()).await;
 
     if let Some(mut command) = command_of(&plan.command) {
+        if let Some(inherited) = input {
+            command.stdin(std::fs::File::open(format!("/dev/fd/{inherited}"))?);
+        }
         plan.folder.as_ref().inspect(|folder| _ = command.current_dir(folder));
         match command.env_clear().envs(plan.env).process_group(0).spawn() {
             Ok(child) => tree.root = Some(Pid::from_child(&child)),

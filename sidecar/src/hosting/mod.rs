@@ -1,5 +1,6 @@
 //! The agents that this sidecar serves, and their leases.
 
+mod command;
 mod endpoint;
 mod gate;
 mod keeper;
@@ -12,13 +13,14 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
+pub use command::CommandAgent;
 pub use endpoint::{Connection, Endpoint, connection_lost};
 use foldhash::HashMap;
 use futures_util::future::join_all;
 pub use gate::Slot;
 use parking_lot::{Mutex, RwLock};
 use reach_schemas::AgentId;
-pub use setup::Setup;
+pub use setup::{Door, Setup};
 use tenancy::Tenancy;
 use tokio::{sync::Notify, time::Instant};
 

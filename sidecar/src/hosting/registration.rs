@@ -9,7 +9,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use super::{Hosting, Resident, Setup, Tenancy};
+use super::{CommandAgent, Hosting, Resident, Setup, Tenancy};
 use crate::{
     access::{Principal, Provenance},
     digest::digest,
@@ -26,6 +26,7 @@ impl Hosting {
         manifest: Manifest,
         by: &Principal,
         from: Provenance,
+        command: Option<Arc<CommandAgent>>,
     ) -> Result<Registered> {
         let agent = manifest.agent.id.clone();
         if self.is_stopping() {
@@ -43,7 +44,7 @@ impl Hosting {
             self.tokens.catch_up().await?;
         }
         self.tokens.authorize(by, &agent)?;
-        let setup = self.prepare(Arc::new(manifest), from).await?;
+        let setup = self.prepare(Arc::new(manifest), from, command).await?;
         let places = setup.places(self.loopback_id).await?;
         let answers = from != Provenance::File || timeout(FIRST_PROBE_TIMEOUT, setup.probe()).await.unwrap_or(false);
         let lease = Lease {
@@ -60,8 +61,7 @@ impl Hosting {
         self.check_endpoint(&lease)?;
         let registered =
             Registered { agent_id: agent.clone(), lease_id: lease.lease_id.clone(), expires_in: lease.lasts };
-        let endpoint = setup.endpoint.url().as_str();
-        let id = InstanceId(digest(&[&self.home.to_be_bytes(), agent.as_str().as_bytes(), endpoint.as_bytes()]) as u64);
+        let id = InstanceId(digest(&[&self.home.to_be_bytes(), agent.as_str().as_bytes(), setup.address()]) as u64);
         {
             let _in_order = self.write_lock(id).await;
             self.store(id, &lease).await?;
@@ -81,10 +81,15 @@ impl Hosting {
     }
 
     /// Compiling a schema can take long, so it is done aside.
-    async fn prepare(&self, manifest: Arc<Manifest>, from: Provenance) -> Result<Setup> {
+    async fn prepare(
+        &self,
+        manifest: Arc<Manifest>,
+        from: Provenance,
+        command: Option<Arc<CommandAgent>>,
+    ) -> Result<Setup> {
         let has_schemas = manifest.capabilities.iter().any(|capability| capability.input_schema.is_some());
         let policy = self.policy.clone();
-        sized_work(if has_schemas { usize::MAX } else { 0 }, move || Setup::new(manifest, from, &policy)).await
+        sized_work(if has_schemas { usize::MAX } else { 0 }, move || Setup::new(manifest, from, &policy, command)).await
     }
 
     fn check_endpoint(&self, lease: &Lease) -> Result<()> {
@@ -137,7 +142,7 @@ impl Hosting {
         };
         let instances: Vec<_> = self.registry.directory().agents().flatten().filter(ours).cloned().collect();
         for instance in instances {
-            let Ok(setup) = self.prepare(instance.lease.manifest.clone(), instance.lease.provenance).await else {
+            let Ok(setup) = self.prepare(instance.lease.manifest.clone(), instance.lease.provenance, None).await else {
                 continue;
             };
             // It could send no heartbeat while we were away, so it gets a whole lease, unless it must first answer.

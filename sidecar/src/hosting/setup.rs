@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use url::Url;
 
 use super::{
-    endpoint::Endpoint,
+    CommandAgent, Connection, Endpoint,
     gate::{Slots, Throttle},
 };
 use crate::{
@@ -24,7 +24,9 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Setup {
     pub manifest: Arc<Manifest>,
-    pub endpoint: Arc<Endpoint>,
+    /// `None` for a command.
+    endpoint: Option<Arc<Endpoint>>,
+    command: Option<Arc<CommandAgent>>,
     health: Option<Arc<Endpoint>>,
     own_endpoints: HashMap<CapabilityName, Arc<Endpoint>>,
     schemas: HashMap<CapabilityName, Arc<InputSchema>>,
@@ -32,12 +34,32 @@ pub struct Setup {
     pub throttle: Option<Arc<Throttle>>,
 }
 
+/// A way to an agent that is ready for one call.
+pub enum Door {
+    Http(Connection),
+    Command(Arc<CommandAgent>),
+}
+
+impl Door {
+    /// For one that was not used after all.
+    pub fn release(self) {
+        if let Self::Http(connection) = self {
+            connection.release();
+        }
+    }
+}
+
 fn bad_url(field: &str, cause: impl std::fmt::Display) -> Error {
     ErrorCode::BadManifest.because(format!("{field} must be a URL such as \"http://127.0.0.1:8901/msg\": {cause}."))
 }
 
 impl Setup {
-    pub fn new(manifest: Arc<Manifest>, provenance: Provenance, policy: &Arc<EndpointPolicy>) -> Result<Self> {
+    pub fn new(
+        manifest: Arc<Manifest>,
+        provenance: Provenance,
+        policy: &Arc<EndpointPolicy>,
+        command: Option<Arc<CommandAgent>>,
+    ) -> Result<Self> {
         let open = |field: &str, written: &str, base: Option<&Url>| {
             let base = base.filter(|_| written.starts_with('/'));
             let url = Url::options().base_url(base).parse(written).map_err(|cause| bad_url(field, cause))?;
@@ -49,14 +71,14 @@ impl Setup {
             }
             Endpoint::new(url, provenance, policy.clone()).map_err(|cause| bad_url(field, cause))
         };
-        let written = manifest.agent.endpoint.as_deref().ok_or_else(|| bad_url("endpoint", "it is missing"))?;
-        let endpoint = open("endpoint", written, None)?;
-        let health = manifest.agent.health.as_ref().map(|url| open("health", url, Some(endpoint.url()))).transpose()?;
+        let written = || manifest.agent.endpoint.as_deref().ok_or_else(|| bad_url("endpoint", "it is missing"));
+        let endpoint = command.is_none().then(|| open("endpoint", written()?, None)).transpose()?;
+        let base = endpoint.as_ref().map(|endpoint| endpoint.url());
+        let health = manifest.agent.health.as_ref().map(|url| open("health", url, base)).transpose()?;
         let (mut own_endpoints, mut schemas) = (HashMap::default(), HashMap::default());
         for Capability { name, endpoint: own, input_schema, .. } in &manifest.capabilities {
             if let Some(own) = own {
-                own_endpoints
-                    .insert(name.clone(), open(&format!("The endpoint of \"{name}\""), own, Some(endpoint.url()))?);
+                own_endpoints.insert(name.clone(), open(&format!("The endpoint of \"{name}\""), own, base)?);
             }
             if let Some(schema) = input_schema {
                 schemas.insert(name.clone(), InputSchema::compile(name, schema)?);
@@ -64,7 +86,7 @@ impl Setup {
         }
         let slots = Arc::new(Slots::new(manifest.agent.max_concurrency.get() as usize));
         let throttle = manifest.allow_scope.rate_limit.clone().and_then(Throttle::new).map(Arc::new);
-        Ok(Self { manifest, endpoint, health, own_endpoints, schemas, slots, throttle })
+        Ok(Self { manifest, endpoint, command, health, own_endpoints, schemas, slots, throttle })
     }
 
     /// Shares the counts of another setup of this agent, so that registering again resets no limit.
@@ -77,8 +99,22 @@ impl Setup {
         }
     }
 
-    pub fn endpoint_for(&self, capability: Option<&Capability>) -> &Arc<Endpoint> {
-        capability.and_then(|capability| self.own_endpoints.get(&capability.name)).unwrap_or(&self.endpoint)
+    /// The agent's URL, or its command's folder.
+    pub fn address(&self) -> &[u8] {
+        let folder = || self.command.as_ref().map(|command| command.folder.as_os_str().as_encoded_bytes());
+        self.endpoint.as_ref().map(|endpoint| endpoint.url().as_str().as_bytes()).or_else(folder).unwrap_or_default()
+    }
+
+    pub fn own_endpoint(&self, capability: Option<&Capability>) -> Option<&Arc<Endpoint>> {
+        self.own_endpoints.get(&capability?.name)
+    }
+
+    /// An error proves that nothing was sent.
+    pub async fn connect(&self, capability: Option<&Capability>) -> Result<Door> {
+        match self.own_endpoint(capability).or(self.endpoint.as_ref()) {
+            Some(endpoint) => endpoint.connect().await.map(Door::Http),
+            None => self.command.clone().map(Door::Command).ok_or_else(|| bad_url("endpoint", "it is missing")),
+        }
     }
 
     pub fn schema_for(&self, capability: Option<&Capability>) -> Option<&Arc<InputSchema>> {
@@ -91,7 +127,7 @@ impl Setup {
             let _unresolved_for_now = health.addresses().await?;
         }
         let mut places = Vec::new();
-        for endpoint in self.own_endpoints.values().chain([&self.endpoint]) {
+        for endpoint in self.own_endpoints.values().chain(&self.endpoint) {
             let path = percent_decode_str(endpoint.url().path()).decode_utf8_lossy().to_lowercase();
             let segments: Vec<_> = path.split('/').filter(|segment| !segment.is_empty()).map(str::as_bytes).collect();
             for address in endpoint.addresses().await?.unwrap_or_default() {
@@ -111,7 +147,7 @@ impl Setup {
     /// Whether the agent answers: its health URL with 2xx, or without one its port.
     pub async fn probe(&self) -> bool {
         let asking = async {
-            let Some(health) = &self.health else { return self.endpoint.connect().await.is_ok() };
+            let Some(health) = &self.health else { return self.connect(None).await.is_ok() };
             let answer = async { health.connect().await?.send(Request::default()).await };
             answer.await.is_ok_and(|answer| answer.status().is_success())
         };

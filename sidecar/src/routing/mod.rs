@@ -242,12 +242,12 @@ impl Router {
         tokio::join!(self.tasks.flush(), self.log.flush(), self.ranking.share(), self.bus.flush(), spans::flush());
     }
 
-    /// Takes the instances of a sidecar out of discovery if it does not answer.
-    pub async fn check_on(&self, instances: &[Arc<Instance>]) {
-        let Some(sidecar) = instances.first().map(|instance| instance.lease.sidecar) else { return };
-        if sidecar != self.switchboard.id() && remote::is_down(self.switchboard.dial(sidecar)).await {
-            instances.iter().for_each(|instance| self.report_down(instance));
-        }
+    /// Whether the sidecar of these instances answers. If not, they are taken out of discovery.
+    pub async fn check_on(&self, instances: &[Arc<Instance>]) -> bool {
+        let Some(sidecar) = instances.first().map(|instance| instance.lease.sidecar) else { return false };
+        let is_down = sidecar != self.switchboard.id() && remote::is_down(self.switchboard.dial(sidecar)).await;
+        instances.iter().filter(|_| is_down).for_each(|instance| self.report_down(instance));
+        !is_down
     }
 
     fn report_down(&self, instance: &Arc<Instance>) {

@@ -12,7 +12,7 @@ use anyhow::Context;
 use reach_schemas::{JobId, Name};
 use tokio::time::{Instant, sleep};
 
-use crate::host::files;
+use crate::host::{self, files};
 
 /// Far longer than the supervisors of a killed worker take to end their jobs.
 const PREDECESSOR_PATIENCE: Duration = Duration::from_secs(60);
@@ -29,8 +29,7 @@ pub struct Home {
 impl Home {
     /// Without a name it takes the host's, or if another worker has that, the host's with a number.
     pub async fn take(workers: &Path, name: Option<Name>) -> anyhow::Result<Self> {
-        let host =
-            rustix::system::uname().nodename().to_string_lossy().split('.').next().unwrap_or_default().to_owned();
+        let host = host::name().split('.').next().unwrap_or_default().to_owned();
         let host = if host.parse::<Name>().is_ok() { host } else { "worker".into() };
         let numbered =
             (1..).filter_map(|number| if number == 1 { host.parse() } else { format!("{host}-{number}").parse() }.ok());

@@ -69,6 +69,11 @@ impl Folder {
             |word: &&String| check_path(word).is_ok() && fs::symlink_metadata(word).is_ok_and(|file| file.is_file());
         let files: Vec<_> = command.iter().filter(is_file).map(PathBuf::from).collect();
         let folder = (!files.is_empty()).then(|| Self::walk(".".as_ref(), data_dir, Some(files))).transpose()?;
+        for left_out in command.iter().filter(is_file).filter(|word| {
+            !folder.iter().flat_map(|folder| &folder.entries).any(|(path, _)| Path::new(word).ends_with(path))
+        }) {
+            eprintln!("{left_out} is not sent: Git ignores it, or it holds settings.");
+        }
         Ok(folder.filter(|folder| folder.entries.iter().any(|(_, size)| size.is_some())))
     }
 

@@ -19,11 +19,11 @@ use super::{folder::Folder, show, transfer};
 use crate::{
     cli::{
         compute::Compute,
-        document::{Document, from_yaml},
         options::{ClientOptions, Place},
         output,
         serving::StopSignals,
     },
+    document::{Document, from_yaml},
     stored::to_json,
 };
 

@@ -24,7 +24,7 @@ use super::{
     settings::{Mount, Settings},
 };
 use crate::{
-    host::{Finish, Plan},
+    host::{Finish, Plan, Streams},
     jobs::{Holder, Job},
 };
 
@@ -152,7 +152,7 @@ impl Run<'_> {
         let mut copying = std::pin::pin!(self.log.copy(output, &mut count).fuse());
         let plan = Plan { grace: self.settings.kill_after, ..plan };
         let mut running =
-            std::pin::pin!(plan.run((writer.try_clone()?.into(), writer.into()), &self.locks, self.stop.clone()));
+            std::pin::pin!(plan.run(Streams::output(writer.try_clone()?, writer), &self.locks, self.stop.clone()));
         let finish = tokio::select! {
             finish = &mut running => {
                 // Only a process that has got away from its supervisor can still hold the pipe.

@@ -25,7 +25,7 @@ use tokio_util::io::SyncIoBridge;
 
 use super::{Exit, Run, Sandbox, words};
 use crate::{
-    host::Plan,
+    host::{Plan, Streams},
     jobs::archive,
     retry::Backoff,
     work::blocking,
@@ -316,7 +316,7 @@ impl Sandbox for Ssh {
             // This supervisor has no command: it is there to stop the job if the worker dies.
             let guard = Plan { at_stop: self.command(&stop), ..Default::default() };
             let working = self.start_and_follow(run, &token, &stop).map(|exit| exit.map_err(|failure| failure.to_string())).boxed().shared();
-            let _ = guard.run((Stdio::null(), Stdio::null()), &run.locks, working.clone().map(drop)).await;
+            let _ = guard.run(Streams::output(Stdio::null(), Stdio::null()), &run.locks, working.clone().map(drop)).await;
             working.await.or_else(|cause| {
                 self.unstopped.lock().push(stop.clone());
                 run.stop.clone().now_or_never().map(|()| Exit::Stopped).ok_or(anyhow!("it cannot be run on {name}: {cause}"))

@@ -1,0 +1,179 @@
+//! The agents at a path: a manifest file, an agent folder, or a project whose folders are agents.
+
+mod agent;
+mod front_matter;
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, anyhow, ensure};
+use reach_schemas::{AgentId, CallerPattern, MAX_MANIFEST, Manifest, Seconds, strict};
+use serde_json::{Value, json};
+
+use crate::{
+    digest::digest,
+    document::{Document, from_yaml},
+    host,
+};
+
+const COMMAND_TIMEOUT: Seconds = Seconds::new(86_400);
+
+/// The key of `metadata` that tells one folder from another of the same name.
+const FOLDER_MARK: &str = "folder";
+
+#[derive(Clone)]
+pub struct Source {
+    pub path: PathBuf,
+    /// In place of the folder's own.
+    pub name: Option<AgentId>,
+    /// Its agents are commands, which get stricter defaults.
+    pub are_commands: bool,
+}
+
+#[derive(Default, PartialEq)]
+pub struct Found {
+    /// Each with its folder, unless it is from a manifest file.
+    pub agents: Vec<(Manifest, Option<PathBuf>)>,
+    pub project: Option<String>,
+    /// Agents of a project that are there but cannot be read.
+    pub broken: Vec<String>,
+    pub faults: Vec<String>,
+}
+
+/// Any text as an id or a capability's name. Texts that lose letters keep apart by a hash.
+fn as_name(text: &str) -> String {
+    let is_kept = |letter: char| letter.is_ascii_alphanumeric() || "._-".contains(letter);
+    let words: Vec<_> = text.split(|letter| !is_kept(letter)).filter(|word| !word.is_empty()).collect();
+    let name: String = words.join("-").trim_start_matches(['.', '_', '-']).chars().take(56).collect();
+    match text.is_ascii() && text.len() <= 56 && !name.is_empty() {
+        true => name,
+        false => format!("{name}-{:06x}", digest(&[text.as_bytes()]) & 0xff_ffff).trim_start_matches('-').into(),
+    }
+}
+
+/// Without dots: `a.*` must not take in the agents of a project `a.b`.
+fn name_of(folder: &Path) -> String {
+    as_name(&folder.file_name().unwrap_or_default().to_string_lossy()).replace('.', "-")
+}
+
+/// Equal for the manifests of one folder on one machine.
+pub fn mark_of(manifest: &Manifest) -> Option<&Value> {
+    manifest.agent.metadata.as_ref()?.get(FOLDER_MARK)
+}
+
+impl Source {
+    /// For where there is room for one agent only.
+    pub fn read_one(path: &Path) -> anyhow::Result<Manifest> {
+        let mut found = Self { path: path.into(), name: None, are_commands: false }.read()?;
+        found.faults.iter().for_each(|fault| tracing::warn!("{fault}"));
+        let only = found.agents.pop().filter(|_| found.project.is_none()).map(|(manifest, _)| manifest);
+        only.with_context(|| format!("{} is a project of several agents: name one of its folders", path.display()))
+    }
+
+    pub fn read(&self) -> anyhow::Result<Found> {
+        if !self.path.is_dir() {
+            ensure!(self.name.is_none(), "--name is for folders; a manifest has its own");
+            return Ok(Found { agents: vec![(self.read_file()?, None)], ..Default::default() });
+        }
+        let root = self.path.canonicalize()?;
+        let name = self.name.as_ref().map_or_else(|| name_of(&root), |name| name.as_str().replace('.', "-"));
+        let is_member = |folder: &PathBuf| {
+            folder.file_name().is_some_and(|name| name != "skills" && !name.as_encoded_bytes().starts_with(b"."))
+                && agent::is_agent(folder)
+        };
+        let entries = fs::read_dir(&root).with_context(|| format!("cannot read {}", root.display()))?;
+        let mut members: Vec<_> = entries.flatten().map(|entry| entry.path()).filter(is_member).collect();
+        members.sort();
+        let mut found = Found::default();
+        if members.is_empty() || !self.are_commands && agent::is_agent(&root) {
+            let files = agent::INSTRUCTION_FILES.join(", ");
+            ensure!(
+                agent::is_agent(&root),
+                "{} is no agent's folder: it has none of {files} or skills/*/SKILL.md",
+                root.display()
+            );
+            let described = self.describe(&root, &name, "*", &[], &mut found.faults);
+            found.agents.push((
+                described.map_err(|fault| anyhow!([&found.faults[..], &[format!("{fault:#}")]].concat().join("; ")))?,
+                Some(root),
+            ));
+            return Ok(found);
+        }
+        // At a project's top, the other instruction files are what its agents have in common.
+        members.extend(Some(root.clone()).filter(|root| root.join(agent::INSTRUCTION_FILES[0]).exists()));
+        let siblings: Vec<_> = members.iter().map(|folder| name_of(folder)).collect();
+        for (index, folder) in members.into_iter().enumerate() {
+            let id = format!("{name}.{}", siblings[index]);
+            let described = match siblings[..index].contains(&siblings[index]) {
+                true => Err(anyhow!("{} would be a second {id}: rename it", folder.display())),
+                false => self.describe(&folder, &id, &format!("{name}.*"), &siblings, &mut found.faults),
+            };
+            match described {
+                Ok(manifest) => found.agents.push((manifest, Some(folder))),
+                Err(fault) => {
+                    found.faults.push(format!("{fault:#}"));
+                    found.broken.push(id);
+                }
+            }
+        }
+        Ok(Found { project: Some(name), ..found })
+    }
+
+    fn read_file(&self) -> anyhow::Result<Manifest> {
+        let Document { text, is_json } = Document::read(&self.path, "a manifest", MAX_MANIFEST)?;
+        let json = || {
+            strict::from_json::<strict::UniqueKeys>(text.as_bytes()).and_then(|_| strict::from_json(text.as_bytes()))
+        };
+        let manifest =
+            if is_json { json() } else { from_yaml(&text) }.and_then(|document| self.complete(document, "*"));
+        manifest.map_err(|cause| anyhow!("{} is not a valid manifest: {cause}", self.path.display()))
+    }
+
+    /// `callers` may call it unless it says otherwise. In its lists, the name of one of its `siblings` means that agent.
+    fn describe(
+        &self,
+        folder: &Path,
+        id: &str,
+        callers: &str,
+        siblings: &[String],
+        faults: &mut Vec<String>,
+    ) -> anyhow::Result<Manifest> {
+        let mut document = agent::describe(folder, id, faults)?;
+        let qualify = |rules: &mut Value| {
+            for caller in rules.get_mut("callers").and_then(Value::as_array_mut).into_iter().flatten() {
+                if let Some(sibling) = siblings.iter().find(|sibling| *caller == **sibling) {
+                    *caller = callers.replace('*', sibling).into();
+                }
+            }
+        };
+        qualify(&mut document["allow_scope"]);
+        document["capabilities"].as_array_mut().into_iter().flatten().for_each(qualify);
+        let mark = digest(&[host::name().as_bytes(), folder.as_os_str().as_encoded_bytes()]) as u64;
+        document["agent"]["metadata"] = json!({FOLDER_MARK: format!("{mark:016x}")});
+        self.complete(document, callers).map_err(|cause| anyhow!("{}: {cause}", folder.display()))
+    }
+
+    /// A command often has a shell, and edits its folder.
+    fn complete(&self, document: Value, callers: &str) -> Result<Manifest, String> {
+        let has_own_limit = document.get("agent").unwrap_or(&document).get("max_concurrency").is_some();
+        let mut manifest = Manifest::from_value(document)?;
+        if self.are_commands {
+            let (agent, everyone) = (&mut manifest.agent, CallerPattern::try_from(callers.to_owned())?);
+            if agent.endpoint.is_some()
+                || agent.health.is_some()
+                || manifest.capabilities.iter().any(|each| each.endpoint.is_some())
+            {
+                return Err("with --exec the command is the agent, so it has no `endpoint` or `health`".into());
+            }
+            if !has_own_limit {
+                agent.max_concurrency = std::num::NonZeroU32::MIN;
+            }
+            (agent.timeout, agent.run_timeout) =
+                (agent.timeout.or(Some(COMMAND_TIMEOUT)), agent.run_timeout.or(Some(COMMAND_TIMEOUT)));
+            manifest.allow_scope.callers.get_or_insert(vec![everyone]);
+        }
+        Ok(manifest)
+    }
+}
