@@ -1,0 +1,53 @@
+/** One class for each error type. */
+
+import { unwrap } from "./body.js";
+import { stringify } from "./json.js";
+import type { ErrorBody } from "./types.js";
+
+const LONGEST_QUOTE = 500;
+
+/** Every field of the error body is a property. */
+export interface ReachError extends Readonly<Omit<ErrorBody, "message" | "agent_reply_encoding">> {}
+
+export class ReachError extends Error {
+  constructor({ message, agent_reply_encoding, ...facts }: ErrorBody, options?: { cause?: unknown }) {
+    const reply = unwrap(facts.agent_reply, agent_reply_encoding);
+    const isQuotable = reply !== undefined && !(reply instanceof Uint8Array);
+    super(isQuotable ? `${message} ${stringify(reply).slice(0, LONGEST_QUOTE)}` : message, options);
+    Object.assign(this, facts, reply === undefined ? {} : { agent_reply: reply });
+  }
+
+  override get name(): string {
+    return this.constructor.name;
+  }
+}
+
+export class ReachableError extends ReachError {}
+export class TimeoutError extends ReachError {}
+export class InternalError extends ReachError {}
+export class LoopError extends ReachError {}
+export class ForbiddenError extends ReachError {}
+export class InvalidError extends ReachError {}
+export class BusyError extends ReachError {}
+export class CancelledError extends ReachError {}
+
+const CLASSES: Record<ErrorBody["type"], typeof ReachError> = {
+  "error.reachable": ReachableError,
+  "error.timeout": TimeoutError,
+  "error.internal": InternalError,
+  "error.loop": LoopError,
+  "error.forbidden": ForbiddenError,
+  "error.invalid": InvalidError,
+  "error.busy": BusyError,
+  "error.cancelled": CancelledError,
+};
+
+/** A newer sidecar may have types that are not known here. */
+export function errorFrom(body: ErrorBody, cause?: unknown): ReachError {
+  return new (CLASSES[body.type] ?? ReachError)(body, cause === undefined ? {} : { cause });
+}
+
+export function outOfTime(message: string, facts: Partial<ErrorBody>): ReachError {
+  const code = "deadline_exceeded";
+  return errorFrom({ type: "error.timeout", code, message, retryable: true, delivered: "unknown", ...facts });
+}
