@@ -6,7 +6,7 @@ cd "$(dirname "$0")"
 stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 
-# Debian keeps Node's declarations in its nodejs package. That cannot be installed beside another Node, so it is unpacked.
+# Debian keeps Node's declarations in its nodejs package, which cannot be installed beside another Node.
 unpack_node_types() {
     local version
     version=$(apt-cache madison nodejs 2>/dev/null | awk '$3 ~ /dfsg/ && !found++ { print $3 }') || true
@@ -14,7 +14,8 @@ unpack_node_types() {
         echo "Node's type declarations are missing. In $PWD, run: npm install --no-save @types/node@18" >&2
         exit 1
     fi
-    (cd "$stage" && apt-get -qq -o APT::Sandbox::User=root download "nodejs=$version" && dpkg-deb --extract ./*.deb debian)
+    (cd "$stage" && apt-get -qq -o APT::Sandbox::User=root download "nodejs=$version" >&2)
+    dpkg-deb --extract "$stage"/*.deb "$stage/debian"
 }
 
 if [ ! -e node_modules/@types/node ]; then
@@ -24,7 +25,7 @@ if [ ! -e node_modules/@types/node ]; then
     cp -RL "$types" node_modules/@types/
 fi
 
-tsc --project . --outDir "$stage/package/dist"
+tsc --project . --outDir "$stage/package/dist" >&2
 cp package.json "$stage/package"
 cd "$stage/package"
 npm pack --offline --loglevel=error --pack-destination "$destination"

@@ -2,7 +2,7 @@
 
 import { createHash } from "node:crypto";
 import { type Bytes, collect, decode, encode } from "./body.js";
-import { errorFrom, outOfTime } from "./errors.js";
+import { ownError } from "./errors.js";
 import { isOutage, KeyedOutage, keyOf } from "./outage.js";
 import { type Answer, type Request, route, type Sidecar } from "./sidecar.js";
 import type { Abortable, Duration, Keyed, Stream, Task } from "./types.js";
@@ -140,7 +140,7 @@ export class Call {
   #explain(error: unknown): unknown {
     if (!isOutage(error) || (this.#secondsLeft() ?? Infinity) > 0.005) return error;
     const facts = { task_id: this.#taskId, retryable: this.#key !== undefined };
-    return outOfTime(`The call did not finish within ${this.options.timeout} s.`, facts);
+    return ownError("deadline_exceeded", `The call did not finish within ${this.options.timeout} s.`, facts);
   }
 
   /** Nobody can come back for a task whose key was made up here, so it is cancelled, as far as that is possible. */
@@ -181,12 +181,6 @@ class Seen {
 }
 
 function diverged({ header }: Answer): Error {
-  return errorFrom({
-    type: "error.internal",
-    code: "stream_changed",
-    message: "The stream broke off, and the next run answered differently. Repeat the call with its request_id.",
-    retryable: true,
-    delivered: "yes",
-    task_id: header("reach-task-id"),
-  });
+  const message = "The stream broke off, and the next run answered differently. Repeat the call with its request_id.";
+  return ownError("stream_changed", message, { task_id: header("reach-task-id") });
 }

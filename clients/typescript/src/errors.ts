@@ -47,7 +47,21 @@ export function errorFrom(body: ErrorBody, cause?: unknown): ReachError {
   return new (CLASSES[body.type] ?? ReachError)(body, cause === undefined ? {} : { cause });
 }
 
-export function outOfTime(message: string, facts: Partial<ErrorBody>): ReachError {
-  const code = "deadline_exceeded";
-  return errorFrom({ type: "error.timeout", code, message, retryable: true, delivered: "unknown", ...facts });
+/** The failures that the client finds out by itself. */
+const OWN_ERRORS = {
+  no_sidecar: { type: "error.reachable", retryable: true, delivered: "no" },
+  not_a_sidecar: { type: "error.reachable", retryable: false, delivered: "unknown" },
+  no_token: { type: "error.forbidden", retryable: true, delivered: "no" },
+  cut_off: { type: "error.internal", retryable: false, delivered: "unknown" },
+  stream_changed: { type: "error.internal", retryable: true, delivered: "yes" },
+  agent_error: { type: "error.internal", retryable: false, delivered: "yes" },
+  deadline_exceeded: { type: "error.timeout", retryable: true, delivered: "unknown" },
+} as const;
+
+export function ownError(
+  code: keyof typeof OWN_ERRORS,
+  message: string,
+  { cause, ...facts }: Partial<ErrorBody> & { cause?: unknown } = {},
+): ReachError {
+  return errorFrom({ ...OWN_ERRORS[code], code, message, ...facts }, cause);
 }

@@ -7,7 +7,7 @@ import { pipeline } from "node:stream/promises";
 import { collect, encode, texts } from "./body.js";
 import { entriesOf } from "./folder.js";
 import { fetchAcrossRestarts, KeyedOutage, keyOf, Outage } from "./outage.js";
-import { route, type Sidecar } from "./sidecar.js";
+import { type Answer, route, type Sidecar } from "./sidecar.js";
 import { tar } from "./tar.js";
 import type {
   Abortable,
@@ -115,9 +115,10 @@ export class Jobs {
     return this.#post("/v1/gpus/allocate", fields);
   }
 
-  #readArtifact<T>(id: string, name: string, { signal }: Abortable, read: (chunks: AsyncIterable<Buffer>) => Promise<T>) {
+  #readArtifact<T>(id: string, name: string, { signal }: Abortable, read: (chunks: Answer["chunks"]) => Promise<T>) {
     const [sidecar, path] = [this.sidecar(), route`/v1/jobs/${id}/artifacts/${name}`];
-    return new Outage(sidecar, signal).repeat(async () => read((await sidecar.send({ method: "GET", path, signal })).chunks));
+    const attempt = async () => read((await sidecar.send({ method: "GET", path, signal })).chunks);
+    return new Outage(sidecar, signal).repeat(attempt);
   }
 
   #get<T>(path: string, { signal }: Abortable): Promise<T> {
@@ -126,7 +127,7 @@ export class Jobs {
 
   #post<T, Fields extends Keyed & Abortable>(path: string, { signal, ...fields }: Fields): Promise<T> {
     const [sidecar, request_id] = [this.sidecar(), keyOf(fields)];
-    const body = encode({ ...fields, request_id });
-    return new KeyedOutage(sidecar, signal, request_id).repeat(() => sidecar.json({ method: "POST", path, body, signal }));
+    const request = { method: "POST", path, body: encode({ ...fields, request_id }), signal } as const;
+    return new KeyedOutage(sidecar, signal, request_id).repeat(() => sidecar.json(request));
   }
 }

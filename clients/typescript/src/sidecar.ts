@@ -7,7 +7,7 @@ import { pipeline, Readable } from "node:stream";
 import { urlToHttpOptions } from "node:url";
 import { type Bytes, collect, decode, JSON_TYPE } from "./body.js";
 import { serving } from "./context.js";
-import { errorFrom, type ReachError } from "./errors.js";
+import { errorFrom, ownError, type ReachError } from "./errors.js";
 import type { Abortable, ErrorBody, Stream } from "./types.js";
 
 const IDLE_CONNECTION_MS = 5000;
@@ -121,7 +121,7 @@ export class Sidecar {
       return readFileSync(this.#tokenFile, "utf8").trim();
     } catch (cause) {
       const message = `The token file ${this.#tokenFile} cannot be read.`;
-      throw errorFrom({ type: "error.forbidden", code: "no_token", message, retryable: true, delivered: "no" }, cause);
+      throw ownError("no_token", message, { cause });
     }
   }
 
@@ -140,15 +140,15 @@ export class Sidecar {
     const { syscall }: NodeJS.ErrnoException = cause instanceof AggregateError ? cause.errors[0] : cause;
     if (!this.wasReached || syscall === "connect" || syscall === "getaddrinfo") {
       const message = `No sidecar answers at ${origin}. Start one with \`reach up\`, or point REACH_URL at one.`;
-      return errorFrom({ type: "error.reachable", code: "no_sidecar", message, retryable: true, delivered: "no" }, cause);
+      return ownError("no_sidecar", message, { cause });
     }
     const message = `The connection to the sidecar at ${origin} broke: ${cause.message}.`;
-    return errorFrom({ type: "error.internal", code: "cut_off", message, retryable: false, delivered: "unknown" }, cause);
+    return ownError("cut_off", message, { cause });
   }
 
   #stranger(answer: string): ReachError {
     const message = `${this.url.origin} answered with ${answer}, and not as a sidecar does.`;
-    return errorFrom({ type: "error.reachable", code: "not_a_sidecar", message, retryable: false, delivered: "unknown" });
+    return ownError("not_a_sidecar", message);
   }
 }
 
@@ -176,12 +176,7 @@ function hangUpAfter(seconds: number, outgoing: ClientRequest): void {
 /** `/v1/call` passes an agent's own error on unchanged, with the facts in headers. */
 function agentError(status: number, { header }: Answer, reply: unknown): ReachError {
   const agent = header("reach-agent");
-  return errorFrom({
-    type: "error.internal",
-    code: "agent_error",
-    message: `Agent "${agent}" answered with HTTP ${status}.`,
-    retryable: false,
-    delivered: "yes",
+  return ownError("agent_error", `Agent "${agent}" answered with HTTP ${status}.`, {
     agent,
     agent_status: status,
     agent_reply: reply,

@@ -2,7 +2,7 @@
 
 import { encode, lines, unwrap } from "./body.js";
 import { type Address, Call, type SubmitOptions } from "./call.js";
-import { errorFrom, outOfTime } from "./errors.js";
+import { errorFrom, ownError } from "./errors.js";
 import { parse } from "./json.js";
 import { fetchAcrossRestarts, Outage } from "./outage.js";
 import { route, type Sidecar } from "./sidecar.js";
@@ -42,7 +42,7 @@ export class Tasks {
   async result<Value = unknown>(id: string, options: WaitOptions = {}): Promise<Value> {
     const task = await this.wait(id, options);
     if (task.error) throw errorFrom(task.error);
-    if (!isSettled(task)) throw outOfTime(`The task is still ${task.status}.`, { task_id: id, trace_id: task.trace_id });
+    if (!isSettled(task)) throw ownError("deadline_exceeded", `The task is still ${task.status}.`, { task_id: id });
     return unwrap(task.reply ?? null, task.reply_encoding) as Value;
   }
 

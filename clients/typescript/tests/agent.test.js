@@ -72,7 +72,8 @@ await withMesh("an agent", (mesh, test) => {
   });
 
   test("trusts only its own user and the sidecar's", () => {
-    const row = (local, remote, state, user) => `0: 0100007F:${local} 0100007F:${remote} ${state} 0:0 0:0 0 ${user} 0 1\n`;
+    const row = (local, remote, state, user) =>
+      `0: 0100007F:${local} 0100007F:${remote} ${state} 0:0 0:0 0 ${user} 0 1\n`;
     const listeners = row("000A", "0000", "0A", 1000) + row("000B", "0000", "0A", 0);
     const accepted = row("000A", "000C", "01", 1000);
     const admits = (table) => isFromTrustedUser(table, { agent: 10, sidecar: 11, peer: 12 });

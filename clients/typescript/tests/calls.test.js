@@ -81,15 +81,19 @@ await withMesh("calls", (mesh, test) => {
   });
 
   test("each error type has its class, with the error's facts", async () => {
-    const missing = { code: "no_provider", delivered: "no", retryable: false, trace_id: "t-1", name: "ReachableError" };
-    assert.ok((await fails(call("nothing", {}, { trace_id: "t-1" }), reach.ReachableError, missing)) instanceof reach.ReachError);
-    await fails(new Client({ url: mesh.url, token: "wrong" }).call("echo"), reach.ForbiddenError, { code: "bad_token" });
+    const missing = { code: "no_provider", delivered: "no", retryable: false, trace_id: "t-1" };
+    const error = await fails(call("nothing", {}, { trace_id: "t-1" }), reach.ReachableError, missing);
+    assert.ok(error instanceof reach.ReachError);
+    assert.match(error.stack, /^ReachableError: /);
+    const impostor = new Client({ url: mesh.url, token: "wrong" });
+    await fails(impostor.call("echo"), reach.ForbiddenError, { code: "bad_token" });
     await fails(call("echo", {}, { no_such_field: 1 }), reach.InvalidError, { code: "bad_request" });
     await fails(call("echo", Buffer.alloc(65 << 20)), reach.InvalidError, { code: "too_large" });
     const loop = { code: "loop_detected", chain: ["echo", "echo"] };
     await fails(call("echo", {}, { sender: "echo" }), reach.LoopError, loop);
 
-    await mesh.agent("scarce", { scarce: () => 1 }, { token: mesh.token("scarce"), allow_scope: { rate_limit: "1/h" } });
+    const limited = { token: mesh.token("scarce"), allow_scope: { rate_limit: "1/h" } };
+    await mesh.agent("scarce", { scarce: () => 1 }, limited);
     await call("scarce");
     assert.ok((await fails(call("scarce"), reach.BusyError, { code: "rate_limited" })).retry_after > 0);
   });

@@ -14,7 +14,7 @@ const { REACH } = process.env;
 const PATIENCE_MS = 30_000;
 
 for (const name of Object.keys(process.env)) {
-  if (/^(REACH_|PORT$|CUDA_|NODE_TEST_)/.test(name)) delete process.env[name];
+  if (/^(REACH_|PORT$|CUDA_)/.test(name)) delete process.env[name];
 }
 
 /** Declares a suite whose tests share one mesh, and run in order. */
@@ -141,7 +141,10 @@ export async function until(fact, holds) {
 /** A plain HTTP server that ends with the test. Returns its URL. */
 export async function server(test, handle) {
   const listening = createServer(handle).listen(0, "127.0.0.1");
-  test.after(() => listening.close().closeAllConnections());
+  test.after(() => {
+    listening.close();
+    listening.closeAllConnections();
+  });
   await once(listening, "listening");
   return `http://127.0.0.1:${listening.address().port}`;
 }
@@ -150,7 +153,7 @@ export async function freePort() {
   const probe = createServer().listen(0, "127.0.0.1");
   await once(probe, "listening");
   const { port } = probe.address();
-  await once(probe.close(), "close");
+  await new Promise((resolve) => probe.close(resolve));
   return port;
 }
 
@@ -173,6 +176,6 @@ export async function fails(promise, kind, facts = {}) {
     (thrown) => thrown,
   );
   assert.ok(error instanceof kind, `expected ${kind.name}, got ${error?.stack}`);
-  for (const [name, value] of Object.entries(facts)) assert.deepEqual(error[name], value, `${name} of ${error.message}`);
+  for (const [name, value] of Object.entries(facts)) assert.deepEqual(error[name], value, `${name} of ${error}`);
   return error;
 }

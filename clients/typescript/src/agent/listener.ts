@@ -27,7 +27,7 @@ export class Listener {
   }
 
   async close(patienceSeconds: number): Promise<void> {
-    const closed = once(this.#server.close(), "close");
+    const closed = new Promise((resolve) => this.#server.close(resolve));
     // So that the sidecar sends no further call down a connection that is about to go.
     for (const response of this.#calls) response.shouldKeepAlive = false;
     const timer = setTimeout(() => this.#server.closeAllConnections(), this.#calls.size ? patienceSeconds * 1000 : 0);
