@@ -7,6 +7,8 @@ function init(args)
   local unique = args[3] .. "0000000000"
   wrk.method = "POST"
   wrk.headers["Content-Type"] = "application/json"
+  -- MCP requires both.
+  wrk.headers["Accept"] = "application/json, text/event-stream"
   wrk.headers["Authorization"] = "Bearer " .. args[2]
   wrk.body = body:gsub("{key}", unique):gsub("{nnn}", "@@@")
   local whole, count = wrk.format(), 0

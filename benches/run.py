@@ -13,6 +13,7 @@ import jobs
 import many_agents
 import observed
 import plain_calls
+import protocols
 import ranking
 import recorded_calls
 import task_scale
@@ -26,6 +27,7 @@ SUITES = {
     "ranking": ranking.measure,
     "agents": many_agents.measure,
     "bodies": bodies.measure,
+    "protocols": protocols.measure,
     "commands": commands.measure,
     "jobs": jobs.measure,
 }

@@ -145,6 +145,9 @@ fn describe_history(api: &mut Api) {
 }
 
 fn describe_probes(api: &mut Api) {
+    let code = api.json::<SignIn>();
+    api.operation("post", "/v1/links", "Make the code of a link to the dashboard").answers::<SignIn>(200);
+    api.operation("post", "/v1/sessions", "Exchange that code for a session").body(code).answers::<Session>(200);
     api.operation("get", "/v1/status", "The sidecar's version, mesh and broker").answers::<Status>(200);
     api.operation("get", "/healthz", "Whether the process is alive").answers::<Health>(200);
     api.operation("get", "/readyz", "Whether the sidecar can route calls").query::<ReadyQuery>().answers::<Health>(200);

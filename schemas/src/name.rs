@@ -14,6 +14,17 @@ pub(crate) fn is_name(text: &str) -> bool {
     text.len() <= 128 && text.starts_with(|first: char| first.is_ascii_alphanumeric()) && text.bytes().all(allowed)
 }
 
+/// Any text as an id or a capability's name. Texts that lose letters keep apart by a hash.
+pub fn as_name(text: &str) -> String {
+    let is_kept = |letter: char| letter.is_ascii_alphanumeric() || "._-".contains(letter);
+    let words: Vec<_> = text.split(|letter| !is_kept(letter)).filter(|word| !word.is_empty()).collect();
+    let name: String = words.join("-").trim_start_matches(['.', '_', '-']).chars().take(54).collect();
+    match text.is_ascii() && text.len() <= 54 && !name.is_empty() {
+        true => name,
+        false => format!("{name}-{:08x}", crc32fast::hash(text.as_bytes())).trim_start_matches('-').into(),
+    }
+}
+
 fn is_printable(text: &str, longest: usize) -> bool {
     (1..=longest).contains(&text.len()) && text.bytes().all(|byte| (b' '..=b'~').contains(&byte))
 }

@@ -128,6 +128,9 @@ pub struct Provider {
     pub agent_id: AgentId,
     pub capability: CapabilityName,
     pub description: Option<String>,
+    /// What a payload must meet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub input_schema: Option<Box<serde_json::Value>>,
     #[serde(rename = "match")]
     pub matched: Match,
     /// `1000 / (1000 + stats.expected_ms)`, or a half while nothing is known. Higher is better.
@@ -171,4 +174,17 @@ pub struct Status {
     pub caller: String,
     pub broker_connected: bool,
     pub broker_version: String,
+}
+
+/// What a link to the dashboard carries. It can be exchanged for a session once, within five minutes.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SignIn {
+    pub code: String,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Session {
+    /// Works at this sidecar like the token that asked for the link, for 7 days or until the sidecar stops.
+    pub token: String,
 }

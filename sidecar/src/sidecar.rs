@@ -99,6 +99,7 @@ impl Sidecar {
             log: router.log.clone(),
             router,
             closing: CancellationToken::new(),
+            passes: Default::default(),
             require_token,
             max_body,
         };
@@ -145,6 +146,10 @@ impl Sidecar {
         let registered = self.api.hosting.register(manifest, &Principal::Operator, Provenance::File, command).await?;
         self.api.log_event(EntryKind::Register, &Principal::Operator, Some(&registered.agent_id), None);
         Ok(())
+    }
+
+    pub async fn complete_from_card(&self, document: serde_json::Value) -> reach_schemas::Result<serde_json::Value> {
+        self.api.hosting.complete_from_card(document, Provenance::File).await
     }
 
     pub async fn retire(&self, agent: &AgentId) -> reach_schemas::Result<()> {

@@ -13,8 +13,8 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 pub use reach_schemas as schemas;
 use reach_schemas::{
     AgentId, AgentView, Agents, AgentsQuery, CallPage, CallRequest, CallsQuery, DiscoverQuery, Discovered, ErrorCode,
-    Health, Mode, Rating, Reply, Seconds, Status, TaskId, TaskPage, TaskQuery, TaskStatus, TaskView, TasksQuery, Trace,
-    TraceId,
+    Health, Mode, Rating, Reply, Seconds, SignIn, Status, TaskId, TaskPage, TaskQuery, TaskStatus, TaskView,
+    TasksQuery, Trace, TraceId,
 };
 pub use reqwest::Body;
 use reqwest::{
@@ -227,6 +227,34 @@ impl Client {
         self.fetch(self.request(Method::GET, &format!("/v1/agents/{id}"))).await
     }
 
+    /// Sends one JSON-RPC request to the sidecar's MCP server, and returns its JSON-RPC answer.
+    pub async fn mcp(
+        &self,
+        message: bytes::Bytes,
+        headers: impl Iterator<Item = (&str, &str)>,
+    ) -> Result<bytes::Bytes> {
+        let accepted = [("content-type", "application/json"), ("accept", "application/json, text/event-stream")];
+        let request = self.request(Method::POST, "/mcp").body(message);
+        let response = self
+            .deliver(headers.chain(accepted).fold(request, |request, (name, value)| request.header(name, value)))
+            .await?;
+        let is_json = response
+            .headers()
+            .get(header::CONTENT_TYPE)
+            .is_some_and(|label| label.as_bytes().starts_with(b"application/json"));
+        if is_json && !response.headers().contains_key("reach-error") {
+            Ok(response.bytes().await?)
+        } else {
+            Err(Error::Refused(self.read(response).await?))
+        }
+    }
+
+    /// A link that signs this client's caller in to the dashboard, once.
+    pub async fn dashboard_link(&self) -> Result<Url> {
+        let SignIn { code } = self.fetch(self.request(Method::POST, "/v1/links")).await?;
+        self.url.join(&format!("ui#code={code}")).map_err(|_| Error::Unsendable("URL"))
+    }
+
     pub async fn status(&self) -> Result<Status> {
         self.fetch(self.request(Method::GET, "/v1/status")).await
     }
@@ -257,11 +285,16 @@ impl Client {
         self.read(self.send(request).await?).await
     }
 
+    async fn deliver(&self, request: RequestBuilder) -> Result<Response> {
+        request
+            .send()
+            .await
+            .map_err(|error| if error.is_connect() { Error::NoSidecar(self.url.clone()) } else { error.into() })
+    }
+
     /// Any answer but a success is an error.
     async fn send(&self, request: RequestBuilder) -> Result<Response> {
-        let sent = request.send().await;
-        let response =
-            sent.map_err(|error| if error.is_connect() { Error::NoSidecar(self.url.clone()) } else { error.into() })?;
+        let response = self.deliver(request).await?;
         if response.status().is_success() {
             return Ok(response);
         }

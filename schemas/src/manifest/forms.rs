@@ -6,7 +6,7 @@ use super::Manifest;
 use crate::strict;
 
 /// The fields that the short form has at its top level, and the full form under `agent`.
-const AGENT_FIELDS: [&str; 12] = [
+const AGENT_FIELDS: [&str; 14] = [
     "id",
     "name",
     "endpoint",
@@ -14,6 +14,8 @@ const AGENT_FIELDS: [&str; 12] = [
     "tags",
     "metadata",
     "health",
+    "a2a_card",
+    "a2a_token_variable",
     "max_concurrency",
     "reentrant",
     "restart_grace",
@@ -52,7 +54,7 @@ pub(super) fn read(document: Value) -> Result<Manifest, String> {
 
 /// The JSON Schema of all that [`read`] accepts, made from the definitions of the full form.
 pub(crate) fn describe_both_forms(definitions: &Map<String, Value>) -> Value {
-    let named = json!([{"required": ["id"]}, {"required": ["name"]}]);
+    let named = json!([{"required": ["id"]}, {"required": ["name"]}, {"required": ["a2a_card"]}]);
     let mut agent = definitions["Agent"].clone();
     agent["required"] = json!([]);
     agent["anyOf"] = named;

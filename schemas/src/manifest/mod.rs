@@ -55,6 +55,12 @@ pub struct Agent {
     /// A URL or path. The sidecar renews the lease itself while a GET of it answers 2xx.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub health: Option<String>,
+    /// The URL of an A2A agent, or of its card. What the manifest leaves out is taken from the card.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub a2a_card: Option<String>,
+    /// In a manifest file: the sidecar's variable that holds the bearer token for that agent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub a2a_token_variable: Option<String>,
     /// How many calls one instance gets at a time. Further calls wait in a bounded line.
     #[serde(default = "default_concurrency")]
     pub max_concurrency: NonZeroU32,
@@ -134,8 +140,12 @@ fn default_restart_grace() -> Seconds {
 impl Manifest {
     /// Reads either form from JSON text.
     pub fn from_json(json: &[u8]) -> Result<Self, String> {
-        strict::from_json::<strict::UniqueKeys>(json)?;
-        Self::from_value(strict::from_json(json)?)
+        Self::from_value(Self::parse_json(json)?)
+    }
+
+    /// The document for [`Self::from_value`].
+    pub fn parse_json(json: &[u8]) -> Result<Value, String> {
+        strict::from_json::<strict::UniqueKeys>(json).and_then(|_| strict::from_json(json))
     }
 
     /// Reads either form from a parsed document.

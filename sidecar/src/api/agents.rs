@@ -19,9 +19,10 @@ use crate::{
 impl Api {
     pub(super) async fn register(&self, request: &mut Request, caller: &Principal) -> Result<Response> {
         let body = request.body(MAX_MANIFEST, || too_large("The manifest", MAX_MANIFEST)).await?;
-        let manifest = Manifest::from_json(&body)
-            .map_err(|cause| ErrorCode::BadManifest.because(format!("The manifest is not valid: {cause}")))?;
+        let invalid = |cause| ErrorCode::BadManifest.because(format!("The manifest is not valid: {cause}"));
         let from = if request.from_loopback { Provenance::Loopback } else { Provenance::Network };
+        let document = self.hosting.complete_from_card(Manifest::parse_json(&body).map_err(invalid)?, from).await?;
+        let manifest = Manifest::from_value(document).map_err(invalid)?;
         // In a task of its own, so that a registrant who hangs up leaves no lease without its instance.
         let (hosting, registrant) = (self.hosting.clone(), caller.clone());
         let registered = detached(async move { hosting.register(manifest, &registrant, from, None).await }).await?;
@@ -54,13 +55,17 @@ impl Api {
     }
 
     pub(super) async fn show_agent(&self, id: &AgentId, caller: &Principal) -> Result<Response> {
+        let mut agent = [self.agent_view(id, caller).await?];
+        self.add_stats(&mut agent);
+        Ok(response::json(&agent[0]))
+    }
+
+    pub(super) async fn agent_view(&self, id: &AgentId, caller: &Principal) -> Result<AgentView> {
         let show = || self.as_viewer(caller, |viewer| self.registry.show(id, viewer));
         if show().is_err() {
             self.registry.catch_up().await?;
         }
-        let mut agent = [show()?];
-        self.add_stats(&mut agent);
-        Ok(response::json(&agent[0]))
+        show()
     }
 
     pub(super) async fn discover(&self, request: &mut Request, caller: &Principal) -> Result<Response> {

@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// Room for the fields around a payload.
-const ENVELOPE_SIZE: usize = 64 * 1024;
+pub const ENVELOPE_SIZE: usize = 64 * 1024;
 
 /// What a reply says beside the agent's answer.
 struct Receipt {

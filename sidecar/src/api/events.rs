@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
 use http::{HeaderName, header};
 use reach_schemas::{ErrorCode, Result, TaskId};
 use serde_json::json;
@@ -35,22 +35,43 @@ impl Api {
             self.task_for(caller, Intent::Read, id).await?.value,
             resumed.unwrap_or_default(),
         );
-        let writer = Writer { follower, unfinished_character: Vec::new() };
-        let events = stream::try_unfold((writer, self.tasks.clone()), |(mut writer, tasks)| async move {
-            let Ok(event) = timeout(KEEP_ALIVE, writer.follower.next()).await else {
-                return Ok(Some((Bytes::from_static(b": waiting\n\n"), (writer, tasks))));
-            };
-            match event? {
+        let writer = Writer { follower, characters: WholeCharacters::default() };
+        Ok(self.event_stream(stream::try_unfold((writer, self.tasks.clone()), |(mut writer, tasks)| async move {
+            match writer.follower.next().await? {
                 Some(event) => Ok(Some((writer.write(event, &tasks).await?.into(), (writer, tasks)))),
                 None => Ok(None),
             }
+        })))
+    }
+
+    pub(super) fn event_stream(&self, events: impl Stream<Item = Result<Bytes>> + Send + 'static) -> Response {
+        let kept_alive = stream::unfold(events.boxed(), async |mut events| {
+            let next =
+                timeout(KEEP_ALIVE, events.next()).await.unwrap_or(Some(Ok(Bytes::from_static(b": waiting\n\n"))));
+            Some((next?, events))
         });
         // A reader of server-sent events reconnects by itself, to this sidecar's successor.
         let mut response =
-            Response::new(Body::streamed(None, events.take_until(self.closing.clone().cancelled_owned())));
+            Response::new(Body::streamed(None, kept_alive.take_until(self.closing.clone().cancelled_owned())));
         set_header(&mut response, header::CONTENT_TYPE, "text/event-stream");
         set_header(&mut response, header::CACHE_CONTROL, "no-store");
-        Ok(response)
+        response
+    }
+}
+
+/// Keeps a character whole although its bytes come in two chunks.
+#[derive(Default)]
+pub struct WholeCharacters {
+    pub held_back: Vec<u8>,
+}
+
+impl WholeCharacters {
+    pub fn take(&mut self, chunk: &[u8]) -> Vec<u8> {
+        let mut bytes = [&self.held_back[..], chunk].concat();
+        let whole_up_to =
+            str::from_utf8(&bytes).err().filter(|error| error.error_len().is_none()).map(|error| error.valid_up_to());
+        self.held_back = bytes.split_off(whole_up_to.unwrap_or(bytes.len()));
+        bytes
     }
 }
 
@@ -69,14 +90,13 @@ fn position_in(event_id: &str) -> Result<Position> {
 
 struct Writer {
     follower: Follower,
-    /// The start of a character whose other bytes are in the next chunk.
-    unfinished_character: Vec<u8>,
+    characters: WholeCharacters,
 }
 
 impl Writer {
     async fn write(&mut self, event: Event, tasks: &Tasks) -> Result<String> {
         let Event::Output(chunk) = event else {
-            let (task, held_back) = (&self.follower.task, std::mem::take(&mut self.unfinished_character));
+            let (task, held_back) = (&self.follower.task, std::mem::take(&mut self.characters.held_back));
             // A large reply has just gone by as output.
             let is_small =
                 matches!(task.state, State::Settled { outcome: Outcome::Answered(_, Content::Inline(_)), .. });
@@ -88,10 +108,7 @@ impl Writer {
                 self.output(&held_back) + &state
             });
         };
-        let mut bytes = [&self.unfinished_character[..], &chunk].concat();
-        let whole_up_to =
-            str::from_utf8(&bytes).err().filter(|error| error.error_len().is_none()).map(|error| error.valid_up_to());
-        self.unfinished_character = bytes.split_off(whole_up_to.unwrap_or(bytes.len()));
+        let bytes = self.characters.take(&chunk);
         Ok(if bytes.is_empty() { ": waiting\n\n".into() } else { self.output(&bytes) })
     }
 
@@ -107,7 +124,7 @@ impl Writer {
     fn event(&self, name: &str, json: &str, is_state: bool) -> String {
         let Position { attempt, offset, status } = self.follower.position;
         let status = status.filter(|status| is_state || !status.is_settled()).map_or("", |status| status.as_str());
-        let offset = offset - self.unfinished_character.len() as u64;
+        let offset = offset - self.characters.held_back.len() as u64;
         // An agent's JSON can have line breaks, though only where white space may stand.
         format!("id: {attempt}-{offset}-{status}\nevent: {name}\ndata: {}\n\n", json.replace(['\n', '\r'], " "))
     }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use http::{header, uri::Authority};
 use reach_schemas::{ErrorCode, Result};
 
-use super::{Api, request::Request};
+use super::{Api, dashboard::SESSION_PREFIX, request::Request};
 use crate::access::Principal;
 
 impl Api {
@@ -20,12 +20,12 @@ impl Api {
 
     /// As [`Self::authenticate`], for the routes that never need a token.
     pub(super) async fn identify(&self, request: &Request) -> Result<Principal> {
-        let Some(authorization) = request.head.headers.get(header::AUTHORIZATION) else {
-            return refuse_web_pages(request).map(|()| Principal::Unverified);
-        };
-        match authorization.to_str().ok().and_then(|value| value.split_once(' ')) {
-            Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => self.tokens.verify(token.trim()).await,
-            _ => Err(ErrorCode::BadToken.because("The Authorization header must be `Bearer` and a token.")),
+        match request.bearer()? {
+            None => refuse_web_pages(request).map(|()| Principal::Unverified),
+            Some(session) if session.starts_with(SESSION_PREFIX) => {
+                Box::pin(self.tokens.verify(self.passes.token_of(session)?.expose())).await
+            }
+            Some(token) => self.tokens.verify(token).await,
         }
     }
 }

@@ -1,11 +1,14 @@
 //! HTTP in: authenticate, parse, call inward, and render the result.
 
+mod a2a;
 mod agents;
 mod calls;
+mod dashboard;
 mod events;
 mod guard;
 mod history;
 mod jobs;
+mod mcp;
 mod order;
 mod probes;
 mod request;
@@ -47,6 +50,7 @@ pub struct Api {
     pub router: Arc<Router>,
     pub metrics: Arc<Metrics>,
     pub log: Arc<CallLog>,
+    pub passes: dashboard::Passes,
     pub require_token: bool,
     pub max_body: usize,
     /// Cancelled when no more requests are taken.

@@ -22,6 +22,8 @@ pub struct Request {
     pub head: Parts,
     pub from_loopback: bool,
     body: Option<Incoming>,
+    /// In place of that, for a request that this process has made.
+    whole: Bytes,
 }
 
 pub fn too_large(what: &str, limit: usize) -> Error {
@@ -59,7 +61,12 @@ impl Drop for Unread {
 impl Request {
     pub fn new(request: http::Request<Incoming>, from_loopback: bool) -> Self {
         let (head, body) = request.into_parts();
-        Self { head, from_loopback, body: Some(body) }
+        Self { head, from_loopback, body: Some(body), whole: Bytes::new() }
+    }
+
+    pub fn made_here(request: http::Request<Bytes>, from_loopback: bool) -> Self {
+        let (head, whole) = request.into_parts();
+        Self { head, from_loopback, body: None, whole }
     }
 
     pub fn query<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
@@ -75,6 +82,14 @@ impl Request {
         let text = value.to_str().ok().filter(|text| text.len() <= LONGEST_HEADER);
         let unusable = || format!("The {name} header must be printable ASCII of at most {LONGEST_HEADER} characters.");
         text.map(Some).ok_or_else(|| ErrorCode::BadRequest.because(unusable()))
+    }
+
+    pub fn bearer(&self) -> Result<Option<&str>> {
+        let Some(authorization) = self.head.headers.get(http::header::AUTHORIZATION) else { return Ok(None) };
+        match authorization.to_str().ok().and_then(|value| value.split_once(' ')) {
+            Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => Ok(Some(token.trim())),
+            _ => Err(ErrorCode::BadToken.because("The Authorization header must be `Bearer` and a token.")),
+        }
     }
 
     /// The body's length if it has one, and its chunks. `refusal` makes the error for more than `limit` bytes.
@@ -104,7 +119,9 @@ impl Request {
 
     /// The whole body.
     pub async fn body(&mut self, limit: usize, refusal: impl Fn() -> Error) -> Result<Bytes> {
-        let (length, Some(mut chunks)) = self.take_body(limit as u64, &refusal)? else { return Ok(Bytes::new()) };
+        let (length, Some(mut chunks)) = self.take_body(limit as u64, &refusal)? else {
+            return Some(std::mem::take(&mut self.whole)).filter(|whole| whole.len() <= limit).ok_or_else(refusal);
+        };
         let first = chunks.try_next().await.map_err(broken)?.unwrap_or_default();
         if length == Some(first.len() as u64) {
             return Ok(first);

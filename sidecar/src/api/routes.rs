@@ -1,11 +1,13 @@
 //! Which handler answers which request.
 
+use std::sync::Arc;
+
 use http::Method;
 use percent_encoding::percent_decode_str;
 use reach_schemas::{AgentId, EntryKind, ErrorCode, ErrorType, Result, TaskId, TraceId, strict::quoted};
 
 use super::{
-    Api,
+    Api, dashboard,
     jobs::JobResource,
     request::Request,
     response::{self, Response},
@@ -38,6 +40,12 @@ enum Resource {
     Trace(TraceId),
     CancelTrace(TraceId),
     Ratings,
+    Mcp,
+    A2a(AgentId),
+    A2aCard(AgentId),
+    Dashboard(String),
+    Links,
+    Sessions,
     Status,
     Health,
     Ready,
@@ -85,6 +93,12 @@ impl Resource {
             ["v1", "traces", id] => Self::Trace(in_path(id)?),
             ["v1", "traces", id, "cancel"] => Self::CancelTrace(in_path(id)?),
             ["v1", "ratings"] => Self::Ratings,
+            ["mcp"] | ["mcp", ""] => Self::Mcp,
+            ["a2a", id] | ["a2a", id, ""] => Self::A2a(in_path(id)?),
+            ["a2a", id, ".well-known", "agent-card.json"] => Self::A2aCard(in_path(id)?),
+            ["ui", ..] => Self::Dashboard(path["/ui".len()..].trim_start_matches('/').into()),
+            ["v1", "links"] => Self::Links,
+            ["v1", "sessions"] => Self::Sessions,
             ["v1", "status"] => Self::Status,
             ["openapi.json"] => Self::OpenApi,
             _ => {
@@ -102,7 +116,7 @@ impl Resource {
             | Self::Heartbeat(_)
             | Self::CancelTask(_)
             | Self::RetryTask(_) => "POST",
-            Self::CancelTrace(_) | Self::Ratings => "POST",
+            Self::CancelTrace(_) | Self::Ratings | Self::Links | Self::Sessions | Self::Mcp | Self::A2a(_) => "POST",
             Self::OfJobs(JobResource::Bundles | JobResource::Cancel(_) | JobResource::Allocate) => "POST",
             Self::OfJobs(JobResource::Jobs) => "GET, HEAD, POST",
             Self::Agent(_) => "GET, HEAD, DELETE",
@@ -121,7 +135,7 @@ fn in_path<T: std::str::FromStr<Err = String>>(segment: &str) -> Result<T> {
 }
 
 impl Api {
-    pub(super) async fn answer(&self, mut request: Request, surface: Surface) -> Response {
+    pub(super) async fn answer(self: &Arc<Self>, mut request: Request, surface: Surface) -> Response {
         let mut caller = Principal::Unverified;
         let answer = match Resource::at(request.head.uri.path(), surface) {
             Ok(resource) if !resource.methods().split(", ").any(|method| request.head.method == method) => {
@@ -146,14 +160,15 @@ impl Api {
 
     /// Everything but calls is boxed, to keep small the future that each request needs.
     async fn dispatch(
-        &self,
+        self: &Arc<Self>,
         resource: Resource,
         request: &mut Request,
         surface: Surface,
         caller: &mut Principal,
     ) -> Result<Response> {
         *caller = match resource {
-            Resource::Health | Resource::Ready => Principal::Unverified,
+            // The dashboard's files are the same for everyone, and a code is its own proof.
+            Resource::Health | Resource::Ready | Resource::Dashboard(_) | Resource::Sessions => Principal::Unverified,
             Resource::Metrics if surface == Surface::Monitoring => Principal::Unverified,
             Resource::Metrics | Resource::OpenApi => self.identify(request).await?,
             _ => self.authenticate(request).await?,
@@ -179,6 +194,12 @@ impl Api {
             Resource::Trace(id) => Box::pin(self.show_trace(id, caller)).await,
             Resource::CancelTrace(id) => Box::pin(self.cancel_trace(id, caller)).await,
             Resource::Ratings => Box::pin(self.rate(request, caller)).await,
+            Resource::Dashboard(name) => dashboard::file(&name),
+            Resource::Mcp => Box::pin(self.serve_mcp(request)).await,
+            Resource::A2a(id) => Box::pin(self.serve_a2a(id, request, caller)).await,
+            Resource::A2aCard(id) => Box::pin(self.a2a_card(&id, request, caller)).await,
+            Resource::Links => self.issue_link(request),
+            Resource::Sessions => Box::pin(self.sign_in(request)).await,
             Resource::Status => Ok(self.status(caller)),
             Resource::Health => Ok(Self::health()),
             Resource::Ready => self.readiness(request.query()?),

@@ -125,7 +125,7 @@ impl Api {
                 )
             }
             None => {
-                let wanted = Selection { owner, status, limit: page_size(limit) };
+                let wanted = Selection { owner, agent: None, status, limit: page_size(limit) };
                 self.tasks.list(&wanted, cursor.map(|cursor| cursor.parse()).transpose()?).await?
             }
         };

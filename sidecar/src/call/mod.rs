@@ -1,5 +1,6 @@
 //! A call and its answer, as every layer sees them.
 
+pub mod a2a;
 mod body;
 mod buffer;
 mod context;

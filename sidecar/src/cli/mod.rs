@@ -9,6 +9,7 @@ mod doctor;
 mod gpus;
 mod invite;
 mod job;
+mod mcp;
 mod options;
 mod output;
 mod ready;
@@ -18,6 +19,7 @@ mod serving;
 mod task;
 mod token;
 mod trace;
+mod ui;
 mod up;
 mod worker;
 
@@ -71,6 +73,10 @@ enum Command {
     Workers(gpus::Workers),
     /// List the workers' GPUs, or hold some
     Gpus(gpus::Gpus),
+    /// Offer the mesh to a coding assistant, as MCP tools on stdio
+    Mcp(mcp::Mcp),
+    /// Print a link that opens the dashboard, signed in
+    Ui(ui::Ui),
     /// Succeed if the sidecar is ready, for health checks
     Ready(ready::Ready),
     /// Check this machine's set-up, and say what to mend
@@ -100,6 +106,8 @@ pub fn main() -> ExitCode {
             Command::Gpus(command) => command.run(&place).await,
             Command::Invite(command) => command.run(&place).await,
             Command::Ready(command) => command.run(&place).await,
+            Command::Ui(command) => command.run(&place).await,
+            Command::Mcp(command) => command.run(&place).await,
             Command::Doctor(command) => command.run(&place).await,
         }
     };

@@ -17,7 +17,7 @@ use super::options::Place;
 use crate::{
     access::{AllowedEndpoint, EndpointPolicy},
     bus::Broker,
-    folders::Source,
+    folders,
     node::Limits,
     sidecar::{Listeners, Settings, Sidecar},
     telemetry::logs::LogOptions,
@@ -32,8 +32,8 @@ pub struct SidecarOptions {
     /// Also serve /metrics, /healthz and /readyz here
     #[arg(long, env = "REACH_METRICS_LISTEN", value_name = "ADDR", value_parser = socket_address)]
     metrics_listen: Option<SocketAddr>,
-    /// Serve the agent of this JSON or YAML manifest, or agent folder (repeatable)
-    #[arg(long = "manifest", env = "REACH_MANIFEST", value_name = "PATH", value_delimiter = ',')]
+    /// Serve the agent of this JSON or YAML manifest, agent folder, or URL of an A2A card (repeatable)
+    #[arg(long = "manifest", env = "REACH_MANIFEST", value_name = "PATH_OR_URL", value_delimiter = ',')]
     manifests: Vec<PathBuf>,
     /// Where the agents of those manifests listen whose endpoint is left out or is only a path
     #[arg(long, env = "REACH_AGENT_URL", value_name = "URL")]
@@ -82,19 +82,19 @@ pub fn socket_address(text: &str) -> Result<SocketAddr, &'static str> {
 /// All that can fail without the broker, done before anything is started.
 pub struct Prepared {
     listeners: Listeners,
-    manifests: Vec<(PathBuf, Manifest)>,
+    manifests: Vec<(PathBuf, serde_json::Value)>,
 }
 
 impl SidecarOptions {
     pub fn prepare(&self, default_listen: &str) -> anyhow::Result<Prepared> {
         self.logs.install();
         let manifests = self.manifests.iter().map(|path| {
-            let mut manifest = Source::read_one(path)?;
-            if let Some(base) = &self.agent_url {
-                manifest.agent.endpoint =
-                    Some(base.join(manifest.agent.endpoint.as_deref().unwrap_or_default())?.into());
+            let document = folders::read_document(path)?;
+            // One that names a card can be checked only once that is fetched.
+            if document.get("agent").unwrap_or(&document).get("a2a_card").is_none() {
+                Manifest::from_value(document.clone()).map_err(|cause| folders::invalid(path, cause))?;
             }
-            Ok((path.clone(), manifest))
+            Ok((path.clone(), document))
         });
         let manifests = manifests.collect::<anyhow::Result<_>>()?;
         let listeners = Listeners::bind(self.listen.map_or_else(|| default_listen.parse(), Ok)?, self.metrics_listen)?;
@@ -124,7 +124,13 @@ impl SidecarOptions {
         };
         let data_dir = place.data_dir()?;
         let mut sidecar = Sidecar::join(settings, prepared.listeners, &data_dir).await?;
-        try_join_all(prepared.manifests.into_iter().map(async |(path, manifest)| {
+        try_join_all(prepared.manifests.into_iter().map(async |(path, document)| {
+            let document = sidecar.complete_from_card(document).await.with_context(|| path.display().to_string())?;
+            let mut manifest = Manifest::from_value(document).map_err(|cause| folders::invalid(&path, cause))?;
+            if let Some(base) = &self.agent_url {
+                manifest.agent.endpoint =
+                    Some(base.join(manifest.agent.endpoint.as_deref().unwrap_or_default())?.into());
+            }
             if let Some(folder) = &self.token_dir {
                 sidecar.token_in(folder, &manifest.agent.id).await?;
             }

@@ -9,7 +9,7 @@ use reach_schemas::{CapabilityName, Delivered, Result, TaskId};
 
 use crate::{
     call::{Answer, AnswerHead, Body, Context, Envelope, LONGEST_HEADER},
-    hosting::{Door, connection_lost},
+    hosting::{Connection, Door, connection_lost},
 };
 
 /// An answer of known length up to this size is passed on in one piece.
@@ -74,14 +74,18 @@ impl Handover<'_> {
 }
 
 pub async fn exchange(door: Door, request: Request<Full<Bytes>>) -> Result<Answer> {
-    let mut connection = match door {
-        Door::Http(connection) => connection,
-        Door::Command(command) => {
-            let (head, payload) = request.into_parts();
-            let Ok(payload) = payload.collect().await;
-            return Box::pin(async move { command.answer(&head.headers, payload.to_bytes()).await }).await;
-        }
-    };
+    match door {
+        Door::Http(connection) => exchange_http(connection, request).await,
+        Door::A2a(connection, agent) => Box::pin(agent.answer(connection, request.map(take_bytes))).await,
+        Door::Command(command) => Box::pin(async move { command.answer(request.map(take_bytes)).await }).await,
+    }
+}
+
+fn take_bytes(body: Full<Bytes>) -> Bytes {
+    body.into_inner().unwrap_or_default()
+}
+
+async fn exchange_http(mut connection: Connection, request: Request<Full<Bytes>>) -> Result<Answer> {
     let (response, body) = connection.send(request).await?.into_parts();
     let text =
         |name| response.headers.get(name)?.to_str().ok().filter(|text| text.len() <= LONGEST_HEADER).map(String::from);

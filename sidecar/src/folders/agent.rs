@@ -6,10 +6,10 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, ensure};
-use reach_schemas::{AllowScope, strict};
+use reach_schemas::{AllowScope, as_name, strict};
 use serde_json::{Value, json};
 
-use super::{as_name, front_matter::FrontMatter};
+use super::front_matter::FrontMatter;
 use crate::document::Document;
 
 /// The first that exists describes the agent.

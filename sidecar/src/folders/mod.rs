@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, ensure};
-use reach_schemas::{AgentId, CallerPattern, MAX_MANIFEST, Manifest, Seconds, strict};
+use reach_schemas::{AgentId, CallerPattern, MAX_MANIFEST, Manifest, Seconds, as_name};
 use serde_json::{Value, json};
 
 use crate::{
@@ -42,17 +42,6 @@ pub struct Found {
     pub faults: Vec<String>,
 }
 
-/// Any text as an id or a capability's name. Texts that lose letters keep apart by a hash.
-fn as_name(text: &str) -> String {
-    let is_kept = |letter: char| letter.is_ascii_alphanumeric() || "._-".contains(letter);
-    let words: Vec<_> = text.split(|letter| !is_kept(letter)).filter(|word| !word.is_empty()).collect();
-    let name: String = words.join("-").trim_start_matches(['.', '_', '-']).chars().take(56).collect();
-    match text.is_ascii() && text.len() <= 56 && !name.is_empty() {
-        true => name,
-        false => format!("{name}-{:06x}", digest(&[text.as_bytes()]) & 0xff_ffff).trim_start_matches('-').into(),
-    }
-}
-
 /// Without dots: `a.*` must not take in the agents of a project `a.b`.
 fn name_of(folder: &Path) -> String {
     as_name(&folder.file_name().unwrap_or_default().to_string_lossy()).replace('.', "-")
@@ -63,15 +52,26 @@ pub fn mark_of(manifest: &Manifest) -> Option<&Value> {
     manifest.agent.metadata.as_ref()?.get(FOLDER_MARK)
 }
 
-impl Source {
-    /// For where there is room for one agent only.
-    pub fn read_one(path: &Path) -> anyhow::Result<Manifest> {
-        let mut found = Self { path: path.into(), name: None, are_commands: false }.read()?;
-        found.faults.iter().for_each(|fault| tracing::warn!("{fault}"));
-        let only = found.agents.pop().filter(|_| found.project.is_none()).map(|(manifest, _)| manifest);
-        only.with_context(|| format!("{} is a project of several agents: name one of its folders", path.display()))
-    }
+pub fn invalid(path: &Path, cause: String) -> anyhow::Error {
+    anyhow!("{} is not a valid manifest: {cause}", path.display())
+}
 
+/// The manifest of one agent, not yet checked: that of a file or a folder, or for a URL one that names it as an A2A card.
+pub fn read_document(path: &Path) -> anyhow::Result<Value> {
+    if let Some(url) = path.to_str().filter(|text| text.starts_with("http://") || text.starts_with("https://")) {
+        return Ok(json!({"a2a_card": url}));
+    }
+    if path.is_dir() {
+        let found = Source { path: path.into(), name: None, are_commands: false }.read()?;
+        found.faults.iter().for_each(|fault| tracing::warn!("{fault}"));
+        ensure!(found.project.is_none(), "{} is a project of several agents: name one of its folders", path.display());
+        return Ok(serde_json::to_value(&found.agents[0].0)?);
+    }
+    let Document { text, is_json } = Document::read(path, "a manifest", MAX_MANIFEST)?;
+    if is_json { Manifest::parse_json(text.as_bytes()) } else { from_yaml(&text) }.map_err(|cause| invalid(path, cause))
+}
+
+impl Source {
     pub fn read(&self) -> anyhow::Result<Found> {
         if !self.path.is_dir() {
             ensure!(self.name.is_none(), "--name is for folders; a manifest has its own");
@@ -122,13 +122,13 @@ impl Source {
     }
 
     fn read_file(&self) -> anyhow::Result<Manifest> {
-        let Document { text, is_json } = Document::read(&self.path, "a manifest", MAX_MANIFEST)?;
-        let json = || {
-            strict::from_json::<strict::UniqueKeys>(text.as_bytes()).and_then(|_| strict::from_json(text.as_bytes()))
-        };
-        let manifest =
-            if is_json { json() } else { from_yaml(&text) }.and_then(|document| self.complete(document, "*"));
-        manifest.map_err(|cause| anyhow!("{} is not a valid manifest: {cause}", self.path.display()))
+        let manifest = read_document(&self.path)
+            .and_then(|document| self.complete(document, "*").map_err(|cause| invalid(&self.path, cause)))?;
+        ensure!(
+            manifest.agent.a2a_card.is_none(),
+            "an A2A agent runs by itself: give its manifest to `reach up --manifest`"
+        );
+        Ok(manifest)
     }
 
     /// `callers` may call it unless it says otherwise. In its lists, the name of one of its `siblings` means that agent.

@@ -4,7 +4,7 @@ use std::{ffi::OsString, io, path::PathBuf, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use http::{HeaderMap, header};
+use http::{HeaderMap, Request, header, request::Parts};
 use parking_lot::Mutex;
 use reach_schemas::{AgentId, Delivered, ErrorCode, Result};
 use tokio::{
@@ -67,8 +67,9 @@ impl CommandAgent {
         Arc::new(Self { id, words, folder, env, runs: Mutex::default() })
     }
 
-    /// `headers` are those that an HTTP agent would get.
-    pub async fn answer(&self, headers: &HeaderMap, payload: Bytes) -> Result<Answer> {
+    /// `request` is what an HTTP agent would get.
+    pub async fn answer(&self, request: Request<Bytes>) -> Result<Answer> {
+        let (Parts { headers, .. }, payload) = request.into_parts();
         // Its slot is free as soon as a run is stopped, but the next must not meet it in the folder.
         let dying: Vec<_> =
             self.runs.lock().iter().filter(|(stop, _)| stop.is_cancelled()).map(|(_, gone)| gone.clone()).collect();
@@ -80,7 +81,7 @@ impl CommandAgent {
             serde_json::from_slice::<String>(&payload).ok().filter(|_| is_json).map_or(payload, Bytes::from)
         });
         let unstarted = |error| ErrorCode::AgentUnreachable.because(format!("its command cannot be started ({error})"));
-        let mut run = self.start(headers, input.await).map_err(unstarted)?;
+        let mut run = self.start(&headers, input.await).map_err(unstarted)?;
 
         let mut start = Vec::with_capacity(4096);
         let mut is_over = run.stdout.read_buf(&mut start).await.map_err(lost)? == 0;

@@ -173,7 +173,7 @@ impl Connection {
     }
 }
 
-pub fn connection_lost(cause: &hyper::Error, delivered: Delivered) -> Error {
+pub fn connection_lost(cause: &dyn std::fmt::Display, delivered: Delivered) -> Error {
     let message = format!(
         "The connection to the agent broke before its answer was complete ({cause}). \
          It may have crashed during the call; check before repeating the call."

@@ -1,5 +1,6 @@
 //! The agents that this sidecar serves, and their leases.
 
+mod a2a;
 mod command;
 mod endpoint;
 mod gate;

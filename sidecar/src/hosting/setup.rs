@@ -11,6 +11,7 @@ use url::Url;
 
 use super::{
     CommandAgent, Connection, Endpoint,
+    a2a::A2aAgent,
     gate::{Slots, Throttle},
 };
 use crate::{
@@ -27,6 +28,7 @@ pub struct Setup {
     /// `None` for a command.
     endpoint: Option<Arc<Endpoint>>,
     command: Option<Arc<CommandAgent>>,
+    a2a: Option<Arc<A2aAgent>>,
     health: Option<Arc<Endpoint>>,
     own_endpoints: HashMap<CapabilityName, Arc<Endpoint>>,
     schemas: HashMap<CapabilityName, Arc<InputSchema>>,
@@ -37,13 +39,14 @@ pub struct Setup {
 /// A way to an agent that is ready for one call.
 pub enum Door {
     Http(Connection),
+    A2a(Connection, Arc<A2aAgent>),
     Command(Arc<CommandAgent>),
 }
 
 impl Door {
     /// For one that was not used after all.
     pub fn release(self) {
-        if let Self::Http(connection) = self {
+        if let Self::Http(connection) | Self::A2a(connection, _) = self {
             connection.release();
         }
     }
@@ -84,9 +87,26 @@ impl Setup {
                 schemas.insert(name.clone(), InputSchema::compile(name, schema)?);
             }
         }
+        let authorization = manifest.agent.a2a_token_variable.as_ref().map(|name| {
+            // Anyone who may register could otherwise have any of this process's variables sent to them.
+            let value = std::env::var(name)
+                .ok()
+                .filter(|_| provenance == Provenance::File)
+                .and_then(|token| format!("Bearer {}", token.trim()).parse().ok());
+            value.ok_or_else(|| {
+                ErrorCode::BadManifest.because(
+                    "a2a_token_variable works only in a manifest file, and must name a variable that the sidecar has.",
+                )
+            })
+        });
+        let (authorization, id) = (authorization.transpose()?, manifest.agent.id.clone());
+        let a2a = endpoint
+            .clone()
+            .filter(|_| manifest.agent.a2a_card.is_some())
+            .map(|endpoint| Arc::new(A2aAgent { id, endpoint, authorization, streams: true.into() }));
         let slots = Arc::new(Slots::new(manifest.agent.max_concurrency.get() as usize));
         let throttle = manifest.allow_scope.rate_limit.clone().and_then(Throttle::new).map(Arc::new);
-        Ok(Self { manifest, endpoint, command, health, own_endpoints, schemas, slots, throttle })
+        Ok(Self { manifest, endpoint, command, a2a, health, own_endpoints, schemas, slots, throttle })
     }
 
     /// Shares the counts of another setup of this agent, so that registering again resets no limit.
@@ -112,7 +132,10 @@ impl Setup {
     /// An error proves that nothing was sent.
     pub async fn connect(&self, capability: Option<&Capability>) -> Result<Door> {
         match self.own_endpoint(capability).or(self.endpoint.as_ref()) {
-            Some(endpoint) => endpoint.connect().await.map(Door::Http),
+            Some(endpoint) => endpoint.connect().await.map(|connection| match &self.a2a {
+                Some(agent) => Door::A2a(connection, agent.clone()),
+                None => Door::Http(connection),
+            }),
             None => self.command.clone().map(Door::Command).ok_or_else(|| bad_url("endpoint", "it is missing")),
         }
     }

@@ -95,6 +95,7 @@ impl Ranking {
         let provider = |(score, hit): (f64, &Hit<'_>)| Provider {
             agent_id: hit.instance.agent().clone(),
             capability: hit.capability.name.clone(),
+            input_schema: hit.capability.input_schema.clone(),
             description: hit.capability.description.clone(),
             matched: if filter.has_text && query.capability.is_none() { Match::Text } else { hit.matched },
             score,

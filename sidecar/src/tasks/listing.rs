@@ -58,6 +58,7 @@ impl std::fmt::Display for Cursor {
 pub struct Selection<'a> {
     /// `None` for everyone's.
     pub owner: Option<&'a AgentId>,
+    pub agent: Option<&'a AgentId>,
     pub status: Option<TaskStatus>,
     pub limit: usize,
 }
@@ -93,6 +94,7 @@ impl Tasks {
             let fits = |task: &Task| {
                 task.is_settled() == matches!(at, Cursor::Settled { .. })
                     && wanted.status.is_none_or(|status| status == task.status())
+                    && wanted.agent.is_none_or(|agent| *agent == task.agent)
             };
             page.extend(found?.into_iter().flatten().filter(|task| fits(task) && seen.insert(task.id())));
             cursor = next;

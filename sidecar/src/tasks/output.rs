@@ -7,7 +7,7 @@ use futures_util::{Stream, StreamExt, stream};
 use reach_schemas::{Delivered, ErrorCode, Result, TaskId};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Content, Outcome, Task, Tasks};
+use super::{Content, Outcome, State, Task, Tasks};
 use crate::{
     bus::BusError,
     call::{Answer, AnswerHead, Body},
@@ -100,6 +100,17 @@ impl Tasks {
             self.announce(&record.value).await;
         }
         Ok(())
+    }
+
+    /// The latest attempt's answer, as far as it has come.
+    pub async fn output_so_far(&self, task: &Task) -> Result<Bytes> {
+        match (&task.state, task.output.as_deref()) {
+            (State::Settled { outcome: Outcome::Answered(_, body), .. }, _) => self.read(task.id(), body).await,
+            (_, Some((_, blob))) => {
+                self.read(task.id(), &Content::Blob(self.blobs.measure(task.id(), blob).await?)).await
+            }
+            _ => Ok(Bytes::new()),
+        }
     }
 
     /// The outcome that keeps a whole answer, or that says it could not be kept.

@@ -1,0 +1,67 @@
+"""MCP, through the official SDK and as raw requests."""
+
+import json
+
+import httpx2
+import pytest
+from conftest import REACH
+from mcp import Client, StdioServerParameters
+from mcp.client.streamable_http import streamable_http_client
+
+pytestmark = pytest.mark.anyio
+
+
+def connect(mesh, transport, token, mode="auto"):
+    if transport == "stdio":
+        environment = {**mesh.environment, "REACH_TOKEN": token}
+        return Client(StdioServerParameters(command=REACH, args=["mcp"], env=environment), mode=mode)
+    http = mesh.http(token, httpx2.AsyncClient)
+    return Client(streamable_http_client(f"{mesh.url}/mcp", http_client=http), mode=mode)
+
+
+async def use(client, tool, is_error=False, **arguments):
+    result = await client.call_tool(tool, arguments)
+    assert result.is_error == is_error, result
+    return result.content[0].text if tool == "job_logs" else json.loads(result.content[0].text)
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+@pytest.mark.parametrize("transport", ["http", "stdio"])
+async def test_an_assistant_discovers_calls_and_runs_a_job(mesh, transport, mode):
+    async with connect(mesh, transport, mesh.ann, mode) as client:
+        names = [tool.name for tool in (await client.list_tools()).tools]
+        assert names == ["discover", "call", "task", "submit_job", "job_status", "job_logs"]
+        assert (await use(client, "discover", q="says back"))["agents"][0]["capability"] == "echo"
+        for payload in [{"n": 10**29 + 1}, "x" * 5_000_000]:
+            assert (await use(client, "call", capability="echo", payload=payload))["reply"] == payload
+        assert "it broke" in (await use(client, "call", True, capability="fail"))["agent_reply"]
+        assert "payload" in (await use(client, "call", True, capability="echo", paylod=1))["message"]
+
+        task = (await use(client, "call", True, capability="hang", timeout=0.3))["task_id"]
+        assert (await use(client, "task", id=task))["status"] == "running"
+        assert (await use(client, "task", id=task, cancel=True))["status"] == "cancelled"
+
+        job = (await use(client, "submit_job", command="sh run.sh", files={"run.sh": "echo trained"}))["job_id"]
+        assert (await use(client, "job_status", id=job, wait=30))["exit_code"] == 0
+        assert await use(client, "job_logs", id=job) == "trained\n"
+
+
+async def test_the_tools_have_the_callers_rights_and_no_more(mesh):
+    async with connect(mesh, "http", mesh.bob) as bob, connect(mesh, "http", None) as nobody:
+        assert (await use(bob, "call", True, capability="echo"))["code"] == "caller_not_allowed"
+        assert (await use(bob, "discover", capability="echo")) == {"agents": [], "hidden": 1}
+        assert (await use(nobody, "submit_job", True, command="true"))["code"] == "token_required"
+
+
+def test_a_malformed_request_gets_mcps_own_error_and_a_web_page_nothing(mesh):
+    def post(body, **headers):
+        accepted = {"Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
+        return mesh.http(mesh.ann).post("/mcp", content=body, headers={**accepted, **headers})
+
+    def request(method, **params):
+        return json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
+
+    cases = [("{", -32700), ("{}", -32600), ("[]", -32600), (request("no/such"), -32601)]
+    for body, code in [*cases, (request("tools/call", name="none"), -32602)]:
+        assert post(body).json()["error"]["code"] == code, body
+    assert post(request("tools/list"), Origin="http://elsewhere.example").status_code == 403
