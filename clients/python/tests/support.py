@@ -111,22 +111,24 @@ class Mesh:
 @contextlib.contextmanager
 def serving(mesh, agent):
     """Runs an agent in a thread of this process."""
-    loop, stops = asyncio.new_event_loop(), []
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(agent.serve())
 
-    async def serve():
-        stops.append(asyncio.Event())
-        await agent.serve(stops[0])
-        await loop.shutdown_asyncgens()
+    def run():
+        with contextlib.closing(loop), contextlib.suppress(asyncio.CancelledError):
+            try:
+                loop.run_until_complete(task)
+            finally:
+                loop.run_until_complete(loop.shutdown_asyncgens())
 
-    thread = threading.Thread(target=loop.run_until_complete, args=[serve()], daemon=True)
+    thread = threading.Thread(target=run, daemon=True)
     thread.start()
     try:
         mesh.until_live(agent.id)
         yield agent
     finally:
-        loop.call_soon_threadsafe(stops[0].set)
+        loop.call_soon_threadsafe(task.cancel)
         thread.join(PATIENCE)
-        loop.close()
 
 
 class Awaited:

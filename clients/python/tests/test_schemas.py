@@ -29,7 +29,7 @@ def draw(
     kind: Literal["bar", "line"] = "bar",
     unit: Unit = Unit.METRE,
     style: Optional[Style] = None,
-    labels: Annotated[Optional[dict[str, set[int]]], "By name."] = None,
+    labels: Optional[Annotated[dict[str, set[int]], "By name."]] = None,
 ) -> Iterator[Node]:
     """Draws a tree."""
     assert (at, type(at[0]), unit, style, labels) == ((1, 2), int, Unit.METRE, {"colour": "red"}, {"a": {1}})
@@ -53,7 +53,7 @@ def test_the_manifest_comes_from_the_hints():
         "kind": {"enum": ["bar", "line"], "default": "bar"},
         "unit": {"enum": ["m"], "default": "m"},
         "style": {"anyOf": [closed({"colour": {"type": "string"}}), null], "default": None},
-        "labels": {"anyOf": [labels, null], "description": "By name.", "default": None},
+        "labels": {"anyOf": [{**labels, "description": "By name."}, null], "default": None},
     }
     schemas = {"input_schema": closed(properties, required=["tree", "at"]), "output_schema": node}
     assert json.loads(json.dumps(agent.manifest())) == {

@@ -10,6 +10,7 @@ import os
 import socket
 import ssl
 import time
+import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable
 from typing import Protocol, TypeVar, cast
 
@@ -44,9 +45,8 @@ class _SocketConnection(Connection):
     def __init__(self, connected: socket.socket) -> None:
         super().__init__()
         self._socket = connected
-
-    def __del__(self) -> None:
-        self.close()
+        # The connections that `call` shares have nobody to close them.
+        weakref.finalize(self, connected.close)
 
     def _timed(self) -> socket.socket:
         if self._socket.gettimeout() != self.timeout:

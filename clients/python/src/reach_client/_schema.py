@@ -9,6 +9,7 @@ import dataclasses
 import enum
 import inspect
 import json
+import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
@@ -41,6 +42,10 @@ class Shape(NamedTuple):
     read: Callable[[Any, str], Any]
 
 
+# Where a class that contains itself finds its own reader.
+_RECORDS: dict[type, Shape] = {}
+
+
 class Field(NamedTuple):
     hint: Any
     is_required: bool
@@ -65,6 +70,11 @@ def shape_of(hint: Any, within: tuple[type, ...] = ()) -> Shape:
     origin, arguments = get_origin(hint) or hint, get_args(hint)
     if hint in (Any, object, inspect.Parameter.empty):
         return Shape({}, _as_it_is)
+    if isinstance(hint, str) and within:
+        # Before 3.11, `get_type_hints` leaves the name in `list["Node"]` as text.
+        known = {**vars(sys.modules[within[-1].__module__]), within[-1].__name__: within[-1]}
+        if hint in known:
+            return shape_of(known[hint], within)
     if origin is Annotated:
         schema, read = shape_of(arguments[0], within)
         notes = [note for note in arguments[1:] if isinstance(note, str)]
@@ -199,10 +209,6 @@ def _record(kind: Any, within: tuple[type, ...]) -> Shape:
     schema, read = object_of(fields, None, (*within, kind))
     _RECORDS[kind] = Shape(schema, lambda value, place: kind(**read(value, place)))
     return _RECORDS[kind]
-
-
-# Where a class that contains itself finds its own reader.
-_RECORDS: dict[type, Shape] = {}
 
 
 def _dataclass_field(field: dataclasses.Field[Any], hint: Any) -> Field:
