@@ -32,11 +32,19 @@ const app = {
 };
 
 function draw() {
-  render(document.getElementById("app"), shell({ ...state, place: shownPage.place, isSignedIn: hasSession() }, shownPage.render(), app));
+  render(
+    document.getElementById("app"),
+    shell({ ...state, place: shownPage.place, isSignedIn: hasSession() }, shownPage.render(), app),
+  );
 }
 
-/** Rows must not move away under a selection, or under a pointer that is about to click one. */
-const isReading = () => !getSelection().isCollapsed || performance.now() - lastAimed < AIMING_MS;
+/** Rows must not go away under a selection, the keyboard's focus, or a pointer that is about to click one. */
+function isReading() {
+  const { isCollapsed, anchorNode } = getSelection();
+  // Whoever has copied an empty view's command wants to see it fill.
+  const hasSelection = !isCollapsed && !document.querySelector(".empty")?.contains(anchorNode);
+  return hasSelection || document.querySelector("tbody a:focus-visible") || performance.now() - lastAimed < AIMING_MS;
+}
 
 async function checkStatus() {
   try {
@@ -55,8 +63,12 @@ async function refresh({ isRoutine } = {}) {
   clearTimeout(timer);
   if (document.hidden) return;
   state.isPaused = isRoutine && isReading();
-  if (isRoutine) await checkStatus();
-  await Promise.all([isRoutine || checkStatus(), !state.isPaused && !(isRoutine && state.isLost) && page.load()]);
+  if (isRoutine) {
+    await checkStatus();
+    if (!state.isPaused && !state.isLost) await page.load();
+  } else {
+    await Promise.all([checkStatus(), page.load()]);
+  }
   clearTimeout(timer);
   timer = setTimeout(refresh, REFRESH_MS, { isRoutine: true });
   if (page.isReady) show();
@@ -75,13 +87,17 @@ async function open() {
   const code = new URLSearchParams(location.hash.slice(1)).get("code");
   if (code) {
     history.replaceState(null, "", location.pathname);
-    state.notice = await startSession(code).then(() => null, (error) => error.message);
+    state.notice = await startSession(code).then(
+      () => null,
+      (error) => error.message,
+    );
   }
   page?.stopStreams();
   page = new Page(currentPlace(), app);
   document.title = `${SECTIONS.get(page.place.section)?.title ?? "Not found"} · Agent-Reach`;
   // The last view stays for a moment, so that a quick answer does not flash "Loading".
-  setTimeout(() => page === shownPage || show(), FLASH_MS);
+  if (shownPage) setTimeout(() => page === shownPage || show(), FLASH_MS);
+  else show();
   refresh();
 }
 
@@ -91,12 +107,15 @@ addEventListener("pointermove", ({ target }) => {
   if (target.closest?.("tbody")) lastAimed = performance.now();
 });
 addEventListener("keydown", (event) => {
-  const search = event.key === "/" && !event.target.matches("input, textarea, select") && document.querySelector("[type=search]");
+  const search =
+    event.key === "/" && !event.target.matches("input, textarea, select") && document.querySelector("[type=search]");
   if (!search) return;
   event.preventDefault();
   search.focus();
 });
-document.addEventListener("visibilitychange", () => (document.hidden ? page?.stopStreams() : page && refresh()));
+document.addEventListener("visibilitychange", () =>
+  document.hidden ? page?.stopStreams() : page && refresh({ isRoutine: page.isReady }),
+);
 
 applyTheme();
 open();

@@ -46,7 +46,10 @@ export class Page {
 
   async load() {
     const turn = ++this.#loads;
-    const [data, error] = await Promise.resolve(this.#view.load()).then((loaded) => [{ loaded }], (cause) => [this.#data, cause]);
+    const [data, error] = await Promise.resolve(this.#view.load()).then(
+      (loaded) => [{ loaded }],
+      (cause) => [this.#data, cause],
+    );
     if (turn === this.#loads) [this.#data, this.#error, this.isReady] = [data, error, true];
   }
 

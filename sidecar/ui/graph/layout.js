@@ -12,10 +12,12 @@ const SWEEPS = 4;
 export function layout({ nodes, edges }, room) {
   const order = callersFirst(nodes, edges);
   const position = new Map(order.map((id, index) => [id, index]));
-  const links = edges.filter(({ from, to }) => from !== to).map(({ id, from, to }) => {
-    const isBack = position.get(from) > position.get(to);
-    return { id, isBack, left: isBack ? to : from, right: isBack ? from : to };
-  });
+  const links = edges
+    .filter(({ from, to }) => from !== to)
+    .map(({ id, from, to }) => {
+      const isBack = position.get(from) > position.get(to);
+      return { id, isBack, left: isBack ? to : from, right: isBack ? from : to };
+    });
   const columns = [];
   const slots = new Map();
   const addSlot = (id, column, height) => {
@@ -23,7 +25,10 @@ export function layout({ nodes, edges }, room) {
     (columns[column] ??= []).push(slots.get(id));
   };
   for (const id of order) {
-    let column = Math.max(0, ...links.filter(({ right }) => right === id).map(({ left }) => slots.get(left).column + 1));
+    let column = Math.max(
+      0,
+      ...links.filter(({ right }) => right === id).map(({ left }) => slots.get(left).column + 1),
+    );
     while (columns[column]?.length >= MOST_IN_COLUMN) column++;
     addSlot(id, column, NODE.height);
   }
@@ -55,7 +60,10 @@ function callersFirst(nodes, edges) {
   const visit = (id) => {
     if (seen.has(id)) return;
     seen.add(id);
-    edges.filter(({ from }) => from === id).reverse().forEach(({ to }) => visit(to));
+    edges
+      .filter(({ from }) => from === id)
+      .reverse()
+      .forEach(({ to }) => visit(to));
     finished.push(id);
   };
   [...nodes.filter(({ onlySends }) => onlySends), ...nodes].forEach(({ id }) => visit(id));

@@ -3,7 +3,7 @@
 import { now } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { count, plural } from "../lib/format.js";
-import { address, isAgent } from "../lib/links.js";
+import { address } from "../lib/links.js";
 import { toneOf } from "../lib/widgets.js";
 import { NODE, layout } from "./layout.js";
 import { JOBS } from "./traffic.js";
@@ -25,9 +25,16 @@ export function picture(graph, { room, states, lit, onLight }) {
     return edge(each, shape, { most, isDimmed: near.size > 0 && !isLit(each) });
   };
   const drawNode = (each) =>
-    node(each, slots.get(each.id), { state: states.get(each.id), isDimmed: near.size > 0 && !near.has(each.id), onLight });
-  return h("div.scroller.canvas",
-    h("svg.graph", { viewBox: `0 0 ${width} ${height}`, "--width": `${width}px`, role: "group", "aria-label": "Who calls whom" },
+    node(each, slots.get(each.id), {
+      state: states.get(each.id),
+      isDimmed: near.size > 0 && !near.has(each.id),
+      onLight,
+    });
+  return h(
+    "div.scroller.canvas",
+    h(
+      "svg.graph",
+      { viewBox: `0 0 ${width} ${height}`, "--width": `${width}px`, role: "group", "aria-label": "Who calls whom" },
       h("g", graph.edges.map(drawEdge)),
       h("g", graph.nodes.map(drawNode)),
     ),
@@ -53,7 +60,10 @@ function curve({ stops, isBack }) {
 
 function loop({ x, y }) {
   const [right, top] = [x + NODE.width / 2, y - NODE.height / 2];
-  return { line: `M${right} ${top + 12}c22 0 14 -34 -14 -22v3`, head: `M${right - 18.5} ${top - ARROW}h9l-4.5 ${ARROW}z` };
+  return {
+    line: `M${right} ${top + 12}c22 0 14 -34 -14 -22v3`,
+    head: `M${right - 18.5} ${top - ARROW}h9l-4.5 ${ARROW}z`,
+  };
 }
 
 const failed = ({ failures }) => failures > 0 && ` · ${count(failures)} failed`;
@@ -61,7 +71,9 @@ const failed = ({ failures }) => failures > 0 && ` · ${count(failures)} failed`
 function edge(each, { line, head }, { most, isDimmed }) {
   const tone = each.failures / each.calls >= FAILING_SHARE ? "bad" : each.failures > 0 && "warning";
   const thickness = (1.25 + 4.25 * Math.sqrt(each.calls / Math.max(most, 20))).toFixed(1);
-  return h("g.edge", { key: each.id, "data-tone": tone, "data-dimmed": isDimmed, "--thickness": thickness },
+  return h(
+    "g.edge",
+    { key: each.id, "data-tone": tone, "data-dimmed": isDimmed, "--thickness": thickness },
     h("title", `${each.id}: ${plural(each.calls, "call")}`, failed(each)),
     h("path.line", { d: line }),
     h("path.head", { d: head }),
@@ -74,16 +86,34 @@ function node(each, { x, y }, { state, isDimmed, onLight }) {
   const { id, calls, onlySends } = each;
   const isJobs = id === JOBS;
   const label = isJobs ? "Workers" : id;
-  const href = isJobs ? address("jobs") : state ? address("agents", id) : address("calls", null, isAgent(id) && !onlySends ? { agent: id } : {});
+  const href = state ? address("agents", id) : address(isJobs ? "jobs" : "calls");
   const [light, dim] = [() => onLight(id), () => onLight(null)];
-  const props = { key: id, href, "data-dimmed": isDimmed, onpointerenter: light, onfocus: light, onpointerleave: dim, onblur: dim };
-  return h("a.node", props,
+  const props = {
+    key: id,
+    href,
+    "data-dimmed": isDimmed,
+    onpointerenter: light,
+    onfocus: light,
+    onpointerleave: dim,
+    onblur: dim,
+  };
+  return h(
+    "a.node",
+    props,
     h("title", label, state && `: ${state}`),
-    h("g", { transform: `translate(${x - NODE.width / 2} ${y - NODE.height / 2})`, "data-tone": state && toneOf(state) },
+    h(
+      "g",
+      { transform: `translate(${x - NODE.width / 2} ${y - NODE.height / 2})`, "data-tone": state && toneOf(state) },
       h("rect", { ...NODE, rx: state ? 9 : NODE.height / 2 }),
       h("circle", { cx: 16, cy: NODE.height / 2, r: 3.5 }),
-      h("text.name", { x: 28, y: 19 }, label.length > LONGEST_LABEL ? `${label.slice(0, 9)}…${label.slice(-7)}` : label),
-      h("text.figures", { x: 28, y: 34 },
+      h(
+        "text.name",
+        { x: 28, y: 19 },
+        label.length > LONGEST_LABEL ? `${label.slice(0, 9)}…${label.slice(-7)}` : label,
+      ),
+      h(
+        "text.figures",
+        { x: 28, y: 34 },
         onlySends ? `${count(calls)} sent` : plural(calls, isJobs ? "job" : "call"),
         h("tspan", !onlySends && failed(each)),
       ),

@@ -7,9 +7,12 @@ const UNPRINTABLE = /[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
 
 const described = new WeakMap();
 
-/** Shows each control character as its symbol, such as ␛. */
+/** Spells such characters out, as in \x1b. */
 export function printable(text) {
-  return text.replace(UNPRINTABLE, (found) => (found < " " ? String.fromCharCode(0x2400 + found.charCodeAt(0)) : "\ufffd"));
+  return text.replace(UNPRINTABLE, (found) => {
+    const digits = found.charCodeAt(0).toString(16).padStart(2, "0");
+    return `\\${digits.length > 2 ? "u" : "x"}${digits}`;
+  });
 }
 
 /**
@@ -65,7 +68,7 @@ function update(node, key, child) {
     render(node, child.children);
     for (const name in { ...before, ...child.props }) setProp(node, name, child.props[name], before[name]);
   } else if (child !== node) {
-    const text = printable(String(child));
+    const text = printable(String(child).replaceAll("\r\n", "\n"));
     if (node.data !== text) node.data = text;
   }
   if (child !== node) described.set(node, { key, props: child.props });

@@ -25,7 +25,9 @@ const STEPS_BY_TYPE = {
 
 export function errorBox(error) {
   const step = STEPS_BY_CODE[error.code] ?? STEPS_BY_TYPE[error.type];
-  return h("div.error", { role: "alert" },
+  return h(
+    "div.error",
+    { role: "alert" },
     h("strong", words(error.code ?? "error"), error.agent_status && ` (HTTP ${error.agent_status})`),
     h("p", error.message),
     error.agent_reply != null && valueBlock(error.agent_reply),

@@ -17,16 +17,27 @@ export function exampleFor(root) {
 
   function of(schema, depth) {
     if (!schema || depth > DEEPEST || budget-- <= 0) return null;
-    const given = [schema.const, schema.examples?.[0], schema.default, schema.enum?.[0]].find((value) => value !== undefined);
+    const given = [schema.const, schema.examples?.[0], schema.default, schema.enum?.[0]].find(
+      (value) => value !== undefined,
+    );
     if (given !== undefined) return given;
     const inner = (other) => of(other, depth + 1);
-    if (schema.$ref) return inner(schema.$ref.split("/").slice(1).reduce((part, name) => part?.[name], root));
+    if (schema.$ref)
+      return inner(
+        schema.$ref
+          .split("/")
+          .slice(1)
+          .reduce((part, name) => part?.[name], root),
+      );
     const parts = schema.allOf ?? (schema.anyOf ?? schema.oneOf)?.slice(0, 1) ?? [];
     const type = [schema.type].flat().find((name) => name !== "null");
     if (parts.length === 1 && !type && !schema.properties) return inner(parts[0]);
     switch (type ?? "object") {
       case "string":
-        return FORMATS[schema.format] ?? "text".padEnd(Math.min(plain(schema.minLength ?? 0), LONGEST_TEXT), "x").slice(0, plain(schema.maxLength));
+        return (
+          FORMATS[schema.format] ??
+          "text".padEnd(Math.min(plain(schema.minLength ?? 0), LONGEST_TEXT), "x").slice(0, plain(schema.maxLength))
+        );
       case "number":
       case "integer":
         return numberFor(schema);
@@ -34,7 +45,9 @@ export function exampleFor(root) {
         return true;
       case "array": {
         const length = Math.min(plain(schema.minItems) || 1, MOST_ITEMS);
-        return schema.prefixItems?.map(inner) ?? (schema.items ? Array.from({ length }, () => inner(schema.items)) : []);
+        return (
+          schema.prefixItems?.map(inner) ?? (schema.items ? Array.from({ length }, () => inner(schema.items)) : [])
+        );
       }
       default: {
         const fields = Object.entries(schema.properties ?? {}).map(([name, field]) => [name, inner(field)]);

@@ -14,8 +14,19 @@ export const shortId = (id) => id.slice(0, 8);
 /** Rounds down, so that only no failure at all is 100%. */
 export const percent = (share) => (share == null ? NONE : `${Math.floor(share * 1000 + 1e-6) / 10}%`);
 
-const SPANS = [[86_400_000, "d"], [3_600_000, "h"], [60_000, "min"], [1000, "s"], [1, "ms"]];
-const SIZES = [[2 ** 30, "GiB"], [2 ** 20, "MiB"], [2 ** 10, "KiB"], [1, "B"]];
+const SPANS = [
+  [86_400_000, "d"],
+  [3_600_000, "h"],
+  [60_000, "min"],
+  [1000, "s"],
+  [1, "ms"],
+];
+const SIZES = [
+  [2 ** 30, "GiB"],
+  [2 ** 20, "MiB"],
+  [2 ** 10, "KiB"],
+  [1, "B"],
+];
 
 function scaled(value, units, write) {
   const [size, unit] = units.find(([least]) => value >= least) ?? units.at(-1);

@@ -2,7 +2,8 @@
 
 import { h } from "./dom.js";
 
-const circle = (x, y, radius) => `M${x - radius} ${y}a${radius} ${radius} 0 1 0 ${2 * radius} 0a${radius} ${radius} 0 1 0 ${-2 * radius} 0`;
+const circle = (x, y, radius) =>
+  `M${x - radius} ${y}a${radius} ${radius} 0 1 0 ${2 * radius} 0a${radius} ${radius} 0 1 0 ${-2 * radius} 0`;
 
 const OUTLINES = {
   overview: `${circle(4.5, 10, 2)}${circle(15.5, 5, 2)}${circle(15.5, 15, 2)}M6.5 10c4 0 3-5 7-5M6.5 10c4 0 3 5 7 5`,
@@ -18,4 +19,5 @@ const OUTLINES = {
   locked: "M4.5 9h11v8h-11zM7 9V6a3 3 0 0 1 6 0v3",
 };
 
-export const icon = (name) => h("svg.icon", { viewBox: "0 0 20 20", "aria-hidden": "true" }, h("path", { d: OUTLINES[name] }));
+export const icon = (name) =>
+  h("svg.icon", { viewBox: "0 0 20 20", "aria-hidden": "true" }, h("path", { d: OUTLINES[name] }));

@@ -26,6 +26,12 @@ export class LogScreen {
 
   constructor() {
     this.element.append(this.#lines, this.#lastLine);
+    // Text can arrive before the element is on the page, where it cannot scroll yet.
+    new ResizeObserver((_, observer) => {
+      if (!this.element.isConnected) return;
+      this.#scrollToEnd();
+      observer.disconnect();
+    }).observe(this.element);
   }
 
   clear() {
@@ -62,7 +68,11 @@ export class LogScreen {
     this.#lastLine.data = shown(this.#unfinished);
     [this.#waiting, this.#frame] = ["", 0];
     const wasAtEnd = scrollHeight - scrollTop - clientHeight < 8;
-    if (wasAtEnd && getSelection().isCollapsed) this.element.scrollTop = this.element.scrollHeight;
+    if (wasAtEnd && getSelection().isCollapsed) this.#scrollToEnd();
+  }
+
+  #scrollToEnd() {
+    this.element.scrollTop = this.element.scrollHeight;
   }
 
   /** In blocks, so that the browser lays out only the last one again. */

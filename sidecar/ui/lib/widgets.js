@@ -17,7 +17,11 @@ const TONES = {
 
 export const toneOf = (state) => Object.keys(TONES).find((tone) => TONES[tone].includes(state)) ?? "bad";
 export const badge = (state) => h("span.badge", { "data-tone": toneOf(state) }, words(state));
-export const chips = (texts) => h("span.chips", texts.map((text) => h("span.chip", text)));
+export const chips = (texts) =>
+  h(
+    "span.chips",
+    texts.map((text) => h("span.chip", text)),
+  );
 export const meter = (share, tone) => h("span.meter", { "--share": share, "data-tone": tone });
 export const ago = (time) => h("time", { datetime: time, title: time }, age(now() - Date.parse(time)));
 export const elapsed = (start, end) => duration((end ? Date.parse(end) : now()) - Date.parse(start));
@@ -40,17 +44,25 @@ export function empty(iconName, title, advice, command) {
 /** `pairs` maps labels to values. Those that are unset are left out. */
 export function facts(pairs) {
   const known = Object.entries(pairs).filter(([, value]) => value || value === 0);
-  return h("dl.facts", known.map(([label, value]) => h("div", { key: label }, h("dt", label), h("dd", value))));
+  return h(
+    "dl.facts",
+    known.map(([label, value]) => h("div", { key: label }, h("dt", label), h("dd", value))),
+  );
 }
 
 /** A column has a `title` and a `cell` function, and may have a `kind` for the style and an `order` for ARIA. */
 export function table(columns, rows, keyOf) {
   const head = ({ title, kind, order }) => h("th", { class: kind, "aria-sort": order }, title);
   const cells = (row) => columns.map(({ cell, kind }) => h("td", { class: kind }, cell(row) ?? NONE));
-  return h("div.scroller",
-    h("table",
+  return h(
+    "div.scroller",
+    h(
+      "table",
       h("thead", h("tr", columns.map(head))),
-      h("tbody", rows.map((row) => h("tr", { key: keyOf(row) }, cells(row)))),
+      h(
+        "tbody",
+        rows.map((row) => h("tr", { key: keyOf(row) }, cells(row))),
+      ),
     ),
   );
 }
@@ -75,7 +87,11 @@ export function valueBlock(value) {
   return [
     h("pre.block", { tabindex: 0 }, text.slice(0, LONGEST_SHOWN)),
     text.length > LONGEST_SHOWN &&
-      h("footer", "Only the start is shown.", h("button", { type: "button", onclick: () => save("value.txt", text) }, "Download all")),
+      h(
+        "footer",
+        "Only the start is shown.",
+        h("button", { type: "button", onclick: () => save("value.txt", text) }, "Download all"),
+      ),
   ];
 }
 

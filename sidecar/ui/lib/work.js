@@ -8,7 +8,14 @@ export const PAGE_SIZE = 50;
 export const isUnsettled = (state) => state === "queued" || state === "running";
 
 export function statusTabs(place) {
-  const choices = { All: "", Queued: "queued", Running: "running", Succeeded: "succeeded", Failed: "failed", Cancelled: "cancelled" };
+  const choices = {
+    All: "",
+    Queued: "queued",
+    Running: "running",
+    Succeeded: "succeeded",
+    Failed: "failed",
+    Cancelled: "cancelled",
+  };
   return tabs(place, "status", choices);
 }
 

@@ -24,38 +24,70 @@ export function agentView({ place: { id } }) {
     const { agents } = await get("/v1/discover", { capability: name, limit: 1000 });
     const providers = agents.filter(({ match }) => match === "exact");
     const rank = ranks(providers).get(id);
-    return [name, { rank: rank && `${rank} of ${count(providers.length)}`, stats: providers.find(({ agent_id }) => agent_id === id)?.stats }];
+    return [
+      name,
+      {
+        rank: rank && `${rank} of ${count(providers.length)}`,
+        stats: providers.find(({ agent_id }) => agent_id === id)?.stats,
+      },
+    ];
   }
 
   async function load() {
-    const [agent, calls] = await Promise.all([get(path`/v1/agents/${id}`), hasSession() && list("calls", { agent: id, since: "1h", limit: 10 })]);
+    const [agent, calls] = await Promise.all([
+      get(path`/v1/agents/${id}`),
+      hasSession() && list("calls", { agent: id, since: "1h", limit: 10 }),
+    ]);
     const offered = agent.manifest.capabilities ?? [];
     const standings = new Map(await Promise.all(offered.slice(0, MOST_RANKED).map(standing)));
-    return { ...agent, calls: calls.items ?? [], offered: offered.map((each) => ({ ...each, ...standings.get(each.name) })) };
+    return {
+      ...agent,
+      calls: calls.items ?? [],
+      offered: offered.map((each) => ({ ...each, ...standings.get(each.name) })),
+    };
   }
 
   const capabilityColumns = [
     { title: "Capability", kind: "prose", cell: ({ name, description }) => [h("b", name), h("small", description)] },
     { title: "Rank", kind: "number", cell: ({ rank }) => rank },
-    { title: "Latency", kind: "number", cell: ({ stats }) => duration(stats?.latency_ms) },
-    { title: "Success", kind: "number", cell: ({ stats }) => stats && success(stats) },
-    { title: "Calls", kind: "number", cell: ({ stats }) => stats && count(stats.calls) },
-    { title: "", kind: "actions", cell: ({ name }) => h("a.button", { href: address("try", null, { capability: name, agent: id }) }, "Try") },
+    { title: "Latency", kind: "number optional", cell: ({ stats }) => duration(stats?.latency_ms) },
+    { title: "Success", kind: "number optional", cell: ({ stats }) => stats && success(stats) },
+    { title: "Calls", kind: "number optional", cell: ({ stats }) => stats && count(stats.calls) },
+    {
+      title: "",
+      kind: "actions",
+      cell: ({ name }) => h("a.button", { href: address("try", null, { capability: name, agent: id }) }, "Try"),
+    },
   ];
 
   const render = ({ state, manifest, instances, stats, calls, offered }) => [
     heading([id, badge(state)], manifest.agent.description, chips(manifest.agent.tags ?? [])),
-    card(null, null, facts({
-      Latency: duration(stats.latency_ms),
-      Success: success(stats),
-      "Expected cost": duration(stats.expected_ms),
-      Calls: count(stats.calls),
-      "In flight": count(stats.in_flight),
-      Rating: rating(stats),
-    })),
-    offered.length > 0 && card("Capabilities", null, table(capabilityColumns, offered, ({ name }) => name)),
-    instances.length > 0 && card("Instances", null, table(INSTANCE_COLUMNS, instances, ({ instance_id }) => instance_id)),
-    calls.length > 0 && card("Latest calls", h("a", { href: address("calls", null, { agent: id }) }, "All calls"), callTable(calls)),
+    card(
+      null,
+      null,
+      facts({
+        Latency: duration(stats.latency_ms),
+        Success: success(stats),
+        "Expected cost": duration(stats.expected_ms),
+        Calls: count(stats.calls),
+        "In flight": count(stats.in_flight),
+        Rating: rating(stats),
+      }),
+    ),
+    offered.length > 0 &&
+      card(
+        "Capabilities",
+        null,
+        table(capabilityColumns, offered, ({ name }) => name),
+      ),
+    instances.length > 0 &&
+      card(
+        "Instances",
+        null,
+        table(INSTANCE_COLUMNS, instances, ({ instance_id }) => instance_id),
+      ),
+    calls.length > 0 &&
+      card("Latest calls", h("a", { href: address("calls", null, { agent: id }) }, "All calls"), callTable(calls)),
     card(null, null, h("details", h("summary", "Manifest"), valueBlock(manifest))),
   ];
 

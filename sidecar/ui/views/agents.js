@@ -15,14 +15,18 @@ export function noAgents() {
 }
 
 export function success({ success_rate: rate }) {
-  return rate == null ? NONE : h("span.rate", meter(rate, rate >= 0.95 ? "good" : rate >= 0.75 ? "warning" : "bad"), percent(rate));
+  return rate == null
+    ? NONE
+    : h("span.rate", meter(rate, rate >= 0.95 ? "good" : rate >= 0.75 ? "warning" : "bad"), percent(rate));
 }
 
 export const rating = (stats) => (stats.rating == null ? null : `★ ${rounded(stats.rating)}`);
 
 /** Maps ids to places by expected cost, which is what routing favours. Those without figures have none. */
 export function ranks(providers) {
-  const known = providers.filter(({ stats }) => stats.expected_ms != null).sort((a, b) => a.stats.expected_ms - b.stats.expected_ms);
+  const known = providers
+    .filter(({ stats }) => stats.expected_ms != null)
+    .sort((a, b) => a.stats.expected_ms - b.stats.expected_ms);
   return new Map(known.map(({ agent_id }, index) => [agent_id, index + 1]));
 }
 
@@ -36,11 +40,34 @@ const COLUMNS = [
   { title: "Agent", kind: "name", cell: ({ agent_id }) => agentLink(agent_id), by: ({ agent_id }) => agent_id },
   { title: "State", cell: ({ state }) => badge(state), by: ({ state }) => state },
   { title: "Capabilities", kind: "optional", cell: capabilities },
-  { title: "Latency", kind: "number", cell: ({ stats }) => duration(stats.latency_ms), by: ({ stats }) => stats.latency_ms },
+  {
+    title: "Latency",
+    kind: "number",
+    cell: ({ stats }) => duration(stats.latency_ms),
+    by: ({ stats }) => stats.latency_ms,
+  },
   { title: "Success", kind: "number", cell: ({ stats }) => success(stats), by: ({ stats }) => stats.success_rate },
-  { title: "Calls", kind: "number", cell: ({ stats }) => count(stats.calls), by: ({ stats }) => stats.calls, starts: -1 },
-  { title: "Now", kind: "number optional", cell: ({ stats }) => stats.in_flight || null, by: ({ stats }) => stats.in_flight, starts: -1 },
-  { title: "Rating", kind: "number optional", cell: ({ stats }) => rating(stats), by: ({ stats }) => stats.rating, starts: -1 },
+  {
+    title: "Calls",
+    kind: "number optional",
+    cell: ({ stats }) => count(stats.calls),
+    by: ({ stats }) => stats.calls,
+    starts: -1,
+  },
+  {
+    title: "In flight",
+    kind: "number optional",
+    cell: ({ stats }) => stats.in_flight || null,
+    by: ({ stats }) => stats.in_flight,
+    starts: -1,
+  },
+  {
+    title: "Rating",
+    kind: "number optional",
+    cell: ({ stats }) => rating(stats),
+    by: ({ stats }) => stats.rating,
+    starts: -1,
+  },
 ];
 
 // Outlasts the view, so that the way back from an agent leads to the same list. By name, rows stay where they are.
@@ -80,17 +107,31 @@ export function agentsView({ place, app }) {
   function list(agents) {
     const wanted = choice.filter.toLowerCase().split(/\s+/);
     const matches = agents.filter(({ text }) => wanted.every((word) => text.includes(word))).sort(compare);
-    if (!matches.length) return empty("agents", "No agent matches", "The filter looks at ids, states, descriptions, tags and capabilities.");
+    if (!matches.length)
+      return empty(
+        "agents",
+        "No agent matches",
+        "The filter looks at ids, states, descriptions, tags and capabilities.",
+      );
     const shown = choice.showsAll ? matches : matches.slice(0, FIRST_ROWS);
     return [
       table(COLUMNS.map(sortable), shown, ({ agent_id }) => agent_id),
-      shown.length < matches.length && h("footer", h("button", { onclick: () => choose({ showsAll: true }) }, `Show all ${count(matches.length)}`)),
+      shown.length < matches.length &&
+        h("footer", h("button", { onclick: () => choose({ showsAll: true }) }, `Show all ${count(matches.length)}`)),
     ];
   }
 
   const render = (agents) => [
-    heading("Agents", `${plural(agents.length, "agent")}, ranked by the expected cost of a call`,
-      h("input", { type: "search", placeholder: "Filter ( / )", "aria-label": "Filter agents", value: choice.filter, oninput: ({ target }) => choose({ filter: target.value }) }),
+    heading(
+      "Agents",
+      `${plural(agents.length, "agent")}. Rank 1 has the lowest expected cost for a call.`,
+      h("input", {
+        type: "search",
+        placeholder: "Filter ( / )",
+        "aria-label": "Filter agents",
+        value: choice.filter,
+        oninput: ({ target }) => choose({ filter: target.value }),
+      }),
       tabs(place, "all", { Current: "", "With expired": "true" }),
     ),
     card(null, null, agents.length ? list(agents) : noAgents()),

@@ -7,7 +7,8 @@ import { address, agentLink, idLink, isAgent } from "../lib/links.js";
 import { ago, badge, card, empty, heading, pager, table, tabs } from "../lib/widgets.js";
 import { PAGE_SIZE } from "../lib/work.js";
 
-export const noCalls = () => empty("calls", "No calls to show", "Call an agent from the Try view, or from a terminal.", "reach call AGENT '{}'");
+export const noCalls = () =>
+  empty("calls", "No calls to show", "Call an agent from the Try view, or from a terminal.", "reach call AGENT '{}'");
 
 export function sender(call) {
   const isClaimed = !call.sender_verified && isAgent(call.sender);
@@ -25,7 +26,7 @@ const COLUMNS = [
   { title: "Capability", kind: "optional", cell: ({ capability }) => capability },
   { title: "Outcome", cell: ({ outcome }) => badge(outcome) },
   { title: "Took", kind: "number", cell: ({ duration_ms }) => duration(duration_ms) },
-  { title: "Started", kind: "number faint", cell: ({ started_at }) => ago(started_at) },
+  { title: "Started", kind: "number faint optional", cell: ({ started_at }) => ago(started_at) },
 ];
 
 export const callTable = (calls) => table(COLUMNS, calls, ({ call_id, started_at }) => `${call_id} ${started_at}`);
@@ -36,13 +37,14 @@ export function callsView({ place }) {
 
   async function load() {
     // On a busy mesh, each refresh replaces every row.
-    const isBeingRead = scrollY > 0 || document.querySelector("tbody :focus-visible");
-    if (!shown || !isBeingRead) shown = await list("calls", { failed, agent, cursor, limit: PAGE_SIZE });
+    if (!shown || scrollY === 0) shown = await list("calls", { failed, agent, cursor, limit: PAGE_SIZE });
     return shown;
   }
 
   const render = (calls) => [
-    heading("Calls", agent ? ["To ", agentLink(agent), ", newest first"] : "Newest first. The list holds still while you are scrolled down.",
+    heading(
+      "Calls",
+      agent ? ["To ", agentLink(agent), ", newest first"] : "Newest first. Scrolling down holds the list still.",
       tabs(place, "failed", { All: "", Failed: "true" }),
     ),
     card(null, null, calls.items.length ? callTable(calls.items) : noCalls(), pager(place, calls.cursor)),

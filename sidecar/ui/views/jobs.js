@@ -18,9 +18,14 @@ export function placement({ worker, gpus }) {
 export function jobTable(page, jobs) {
   const sweeps = new Set(jobs.map(({ parent_id }) => parent_id));
   const ids = new Set(jobs.map(({ job_id }) => job_id));
-  const name = (job) => h("span.branch", { "--depth": Number(ids.has(job.parent_id)), title: commandLine(job) },
-    jobTitle(job), " ", sweeps.has(job.job_id) ? h("span.faint", "sweep") : variables(job),
-  );
+  const name = (job) =>
+    h(
+      "span.branch",
+      { "--depth": Number(ids.has(job.parent_id)), title: commandLine(job) },
+      jobTitle(job),
+      " ",
+      sweeps.has(job.job_id) ? h("span.faint", "sweep") : variables(job),
+    );
   const columns = [
     { title: "Job", cell: ({ job_id }) => idLink("jobs", job_id) },
     { title: "Name", kind: "tree name", cell: name },
@@ -38,14 +43,22 @@ export function jobTable(page, jobs) {
 function grouped(jobs) {
   const family = (job) => job.parent_id ?? job.job_id;
   const values = (job) => Object.values(job.variables ?? {}).join(" ");
-  return jobs.toSorted((a, b) =>
-    b.created_at.localeCompare(a.created_at) || family(a).localeCompare(family(b)) || values(a).localeCompare(values(b), "en", { numeric: true }),
+  return jobs.toSorted(
+    (a, b) =>
+      b.created_at.localeCompare(a.created_at) ||
+      family(a).localeCompare(family(b)) ||
+      values(a).localeCompare(values(b), "en", { numeric: true }),
   );
 }
 
 export function jobsView(page) {
   const { place } = page;
-  const none = empty("jobs", "No jobs to show", "With `reach worker` running, submit a command.", "reach job submit -- echo hello");
+  const none = empty(
+    "jobs",
+    "No jobs to show",
+    "With `reach worker` running, submit a command.",
+    "reach job submit -- echo hello",
+  );
 
   return {
     load: () => list("jobs", { status: place.query.status, cursor: place.query.cursor, limit: PAGE_SIZE }),

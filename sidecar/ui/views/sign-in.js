@@ -3,5 +3,10 @@
 import { empty } from "../lib/widgets.js";
 
 export function signInAdvice() {
-  return empty("locked", "Sign in to see this", "Run this where the sidecar runs, and open the link that it prints.", "reach ui");
+  return empty(
+    "locked",
+    "Sign in to see this",
+    "Run this where the sidecar runs, and open the link that it prints.",
+    "reach ui",
+  );
 }

@@ -25,19 +25,28 @@ export function taskView(page) {
 
   const render = (task) => [
     heading(["Task", badge(task.status)], h("span.id", id), taskAction(page, task)),
-    card(null, null, facts({
-      From: agentLink(task.sender),
-      To: agentLink(task.agent),
-      Capability: task.capability,
-      Sent: ago(task.created_at),
-      Took: elapsed(task.created_at, task.settled_at),
-      Runs: task.attempts,
-      Trace: idLink("traces", task.trace_id),
-      Key: h("span.id", task.request_id),
-    })),
+    card(
+      null,
+      null,
+      facts({
+        From: agentLink(task.sender),
+        To: agentLink(task.agent),
+        Capability: task.capability,
+        Sent: ago(task.created_at),
+        Took: elapsed(task.created_at, task.settled_at),
+        Runs: task.attempts,
+        Trace: idLink("traces", task.trace_id),
+        Key: h("span.id", task.request_id),
+      }),
+    ),
     task.error && errorBox(task.error),
     task.status === "succeeded" && card("Reply", null, replyBlock(task)),
-    task.setbacks?.length > 0 && card("Runs that were cut short", null, table(SETBACK_COLUMNS, task.setbacks, () => null)),
+    task.setbacks?.length > 0 &&
+      card(
+        "Runs that were cut short",
+        null,
+        table(SETBACK_COLUMNS, task.setbacks, () => null),
+      ),
   ];
 
   return { load, render };

@@ -19,13 +19,24 @@ export function tasksView(page) {
     { title: "From", kind: "optional", cell: ({ sender }) => agentLink(sender) },
     { title: "To", kind: "name", cell: ({ agent }) => agentLink(agent) },
     { title: "Capability", kind: "optional", cell: ({ capability }) => capability },
-    { title: "Status", cell: ({ status, error }) => [badge(status), status === "failed" && error && h("span.faint.optional", " ", words(error.code))] },
+    {
+      title: "Status",
+      cell: ({ status, error }) => [
+        badge(status),
+        status === "failed" && error && h("span.faint.optional", " ", words(error.code)),
+      ],
+    },
     { title: "Runs", kind: "number optional", cell: ({ attempts }) => attempts },
     { title: "Took", kind: "number optional", cell: ({ created_at, settled_at }) => elapsed(created_at, settled_at) },
     { title: "Sent", kind: "number faint optional", cell: ({ created_at }) => ago(created_at) },
     { title: "", kind: "actions", cell: (task) => taskAction(page, task) },
   ];
-  const none = empty("tasks", "No tasks to show", "An async call, or a call with a key, is stored as a task.", "reach call --async AGENT '{}'");
+  const none = empty(
+    "tasks",
+    "No tasks to show",
+    "An async call, or a call with a key, is stored as a task.",
+    "reach call --async AGENT '{}'",
+  );
 
   return {
     load: () => list("tasks", { status: place.query.status, cursor: place.query.cursor, limit: PAGE_SIZE }),

@@ -18,26 +18,48 @@ function inTreeOrder(calls) {
   const below = (parent, depth) =>
     (children.get(parent) ?? []).flatMap((call) => {
       const start = Date.parse(call.started_at);
-      return [{ ...call, depth, start, length: call.duration_ms ?? Math.max(now() - start, 0) }, ...below(call.call_id, depth + 1)];
+      return [
+        { ...call, depth, start, length: call.duration_ms ?? Math.max(now() - start, 0) },
+        ...below(call.call_id, depth + 1),
+      ];
     });
   return below(null, 0);
 }
 
 function name(call) {
-  return h("span.branch", { "--depth": call.depth },
+  return h(
+    "span.branch",
+    { "--depth": call.depth },
     call.depth === 0 && h("span.faint", sender(call), " → "),
     receiver(call),
     h("span.faint", " ", call.capability),
-    call.setbacks.length > 0 && h("abbr", { title: call.setbacks.map(({ agent, code }) => `${agent}: ${code}`).join("\n") }, `↻${call.setbacks.length}`),
+    call.setbacks.length > 0 &&
+      h(
+        "abbr",
+        { title: call.setbacks.map(({ agent, code }) => `${agent}: ${code}`).join("\n") },
+        `↻${call.setbacks.length}`,
+      ),
   );
 }
 
 function waterfall(rows, first, total) {
   const bar = ({ start, length, outcome }) =>
-    h("span.span", { "--from": (start - first) / total, "--share": length / total, "data-tone": toneOf(outcome), title: `Starts at +${duration(start - first)}` });
+    h("span.span", {
+      "--from": (start - first) / total,
+      "--share": length / total,
+      "data-tone": toneOf(outcome),
+      title: `Starts at +${duration(start - first)}`,
+    });
   const columns = [
     { title: "Call", kind: "tree", cell: name },
-    { title: h("span.axis", [0, 0.5, 1].map((share) => h("span", duration(total * share)))), kind: "timeline", cell: bar },
+    {
+      title: h(
+        "span.axis",
+        [0, 0.5, 1].map((share) => h("span", duration(total * share))),
+      ),
+      kind: "timeline",
+      cell: bar,
+    },
     { title: "Took", kind: "number", cell: ({ length }) => duration(length) },
     { title: "Outcome", cell: ({ outcome }) => badge(outcome) },
     { title: "Task", kind: "optional", cell: ({ task_id }) => task_id && idLink("tasks", task_id) },
@@ -59,18 +81,26 @@ export function traceView(page) {
   function render({ rows, cancelled }) {
     const first = rows.reduce((least, { start }) => Math.min(least, start), Infinity);
     const total = rows.reduce((most, { start, length }) => Math.max(most, start - first + length), 0.1);
-    const [unsettled, settled] = [true, false].map((wanted) => rows.filter(({ outcome }) => isUnsettled(outcome) === wanted));
+    const [unsettled, settled] = [true, false].map((wanted) =>
+      rows.filter(({ outcome }) => isUnsettled(outcome) === wanted),
+    );
     return [
-      heading(["Call tree", cancelled && badge("cancelled")], h("span.id", id),
+      heading(
+        ["Call tree", cancelled && badge("cancelled")],
+        h("span.id", id),
         unsettled.length > 0 && !cancelled && change(page, "Cancel tree", "traces", id, "cancel"),
       ),
-      card(null, null, facts({
-        Started: ago(rows[0].started_at),
-        Took: duration(total),
-        "Calls and jobs": count(rows.length),
-        "Under way": count(unsettled.length),
-        Failed: count(settled.filter(isFailure).length),
-      })),
+      card(
+        null,
+        null,
+        facts({
+          Started: ago(rows[0].started_at),
+          Took: duration(total),
+          "Calls and jobs": count(rows.length),
+          "Under way": count(unsettled.length),
+          Failed: count(settled.filter(isFailure).length),
+        }),
+      ),
       card(null, null, waterfall(rows, first, total)),
     ];
   }

@@ -21,8 +21,14 @@ function requestBody({ capability, agent, isTask, payload }) {
 }
 
 function outcomeCard({ answer, error, tookMs, isPending } = {}) {
-  if (isPending) return card("Reply", badge("running"), empty("calls", "Waiting for the reply", "Leaving this view stops the call."));
-  if (!answer && !error) return card("Reply", null, empty("try", "Nothing sent yet", "The reply shows here, with a link to its trace."));
+  if (isPending)
+    return card(
+      "Reply",
+      badge("running"),
+      empty("calls", "Waiting for the reply", "Leaving this view stops the call."),
+    );
+  if (!answer && !error)
+    return card("Reply", null, empty("try", "Nothing sent yet", "The reply shows here, with a link to its trace."));
   const { trace_id, task_id, agent } = answer ?? error;
   const about = [
     h("span.faint", agent && [agentLink(agent), " · "], duration(tookMs)),
@@ -30,7 +36,11 @@ function outcomeCard({ answer, error, tookMs, isPending } = {}) {
     trace_id && h("a.button", { href: address("traces", trace_id) }, "Open trace"),
   ];
   if (error) return card("Reply", about, errorBox(error));
-  return card("Reply", about, answer.type === "task" ? empty("tasks", "Sent as a task", "Open it to follow it.") : replyBlock(answer));
+  return card(
+    "Reply",
+    about,
+    answer.type === "task" ? empty("tasks", "Sent as a task", "Open it to follow it.") : replyBlock(answer),
+  );
 }
 
 // Outlasts the view, so that the way back from a trace leads to the same payload and reply. It ends with the session.
@@ -59,12 +69,18 @@ export function tryView({ place: { query }, app }) {
 
   async function load() {
     const { agents } = await get("/v1/agents");
-    const offers = agents.flatMap(({ agent_id: id, manifest }) => (manifest.capabilities ?? []).map(({ name }) => ({ id, name })));
+    const offers = agents.flatMap(({ agent_id: id, manifest }) =>
+      (manifest.capabilities ?? []).map(({ name }) => ({ id, name })),
+    );
     providers = Map.groupBy(offers, ({ name }) => name);
     const names = [...providers.keys()].sort();
     if (names.length && (form.query !== JSON.stringify(query) || !form.capability)) {
       const isKnown = providers.has(query.capability);
-      Object.assign(form, { capability: isKnown ? query.capability : names[0], agent: (isKnown && query.agent) || "", outcome: undefined });
+      Object.assign(form, {
+        capability: isKnown ? query.capability : names[0],
+        agent: (isKnown && query.agent) || "",
+        outcome: undefined,
+      });
       await describe();
       form.query = JSON.stringify(query);
     }
@@ -90,23 +106,51 @@ export function tryView({ place: { query }, app }) {
 
   /** What is chosen stays an option, also when its agent has left. */
   function select(label, value, values, changesFor) {
-    const options = [...new Set([...values, value])].map((each) => h("option", { key: each, value: each }, each || "Any, by rank"));
-    return h("label", label, h("select", { value, "aria-label": label, onchange: ({ target }) => choose(changesFor(target.value)) }, options));
+    const options = [...new Set([...values, value])].map((each) =>
+      h("option", { key: each, value: each }, each || "Any, by rank"),
+    );
+    return h(
+      "label",
+      label,
+      h("select", { value, "aria-label": label, onchange: ({ target }) => choose(changesFor(target.value)) }, options),
+    );
   }
 
   function fields(names) {
     const agents = (providers.get(form.capability) ?? []).map(({ id }) => id);
-    const onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) ? submit(event) : undefined;
-    return h("form", { onsubmit: submit, onkeydown },
-      h("div.pair",
+    const onkeydown = (event) =>
+      event.key === "Enter" && (event.ctrlKey || event.metaKey) ? submit(event) : undefined;
+    return h(
+      "form",
+      { onsubmit: submit, onkeydown },
+      h(
+        "div.pair",
         select("Capability", form.capability, names, (capability) => ({ capability, agent: "" })),
         select("Agent", form.agent, ["", ...agents], (agent) => ({ agent })),
       ),
       form.offer?.description && h("p.faint", form.offer.description),
-      h("label", "Payload", h("textarea", { value: form.payload, rows: 12, spellcheck: "false", oninput: ({ target }) => void (form.payload = target.value) })),
-      h("div.controls",
+      h(
+        "label",
+        "Payload",
+        h("textarea", {
+          value: form.payload,
+          rows: 12,
+          spellcheck: "false",
+          oninput: ({ target }) => void (form.payload = target.value),
+        }),
+      ),
+      h(
+        "div.controls",
         h("button.primary", { "aria-busy": String(Boolean(form.outcome?.isPending)), title: "Ctrl+Enter" }, "Send"),
-        h("label.check", h("input", { type: "checkbox", checked: form.isTask, onchange: ({ target }) => void (form.isTask = target.checked) }), "As a task, without waiting"),
+        h(
+          "label.check",
+          h("input", {
+            type: "checkbox",
+            checked: form.isTask,
+            onchange: ({ target }) => void (form.isTask = target.checked),
+          }),
+          "As a task, without waiting",
+        ),
       ),
     );
   }
@@ -114,8 +158,14 @@ export function tryView({ place: { query }, app }) {
   const render = (names) => [
     heading("Try a capability", "This makes a real call, in your name"),
     form.capability
-      ? h("div.pair",
-          card("Request", null, fields(names), form.offer?.input_schema && h("details", h("summary", "Input schema"), valueBlock(form.offer.input_schema))),
+      ? h(
+          "div.pair",
+          card(
+            "Request",
+            null,
+            fields(names),
+            form.offer?.input_schema && h("details", h("summary", "Input schema"), valueBlock(form.offer.input_schema)),
+          ),
           h("div", { "aria-live": "polite" }, outcomeCard(form.outcome)),
         )
       : card(null, null, noAgents()),
