@@ -14,9 +14,11 @@ import many_agents
 import observed
 import plain_calls
 import protocols
+import python_client
 import ranking
 import recorded_calls
 import task_scale
+import typescript_client
 from lab import Options, installed, open_lab
 
 SUITES = {
@@ -28,6 +30,8 @@ SUITES = {
     "agents": many_agents.measure,
     "bodies": bodies.measure,
     "protocols": protocols.measure,
+    "python": python_client.measure,
+    "typescript": typescript_client.measure,
     "commands": commands.measure,
     "jobs": jobs.measure,
 }

@@ -20,7 +20,9 @@ is_present() {
         python3) python3 -c 'import sys; sys.exit(sys.version_info < (3, 9))' ;;
         # The pinned mypy needs a newer Python than the examples do.
         python3-venv) python3 -c 'import ensurepip, sys, venv; sys.exit(sys.version_info < (3, 10))' ;;
-        busybox | curl | docker | nats-server | nginx | redis-server | systemd-analyze | tsp | wrk) has "$1" ;;
+        busybox | chromium | curl | docker | git | nats-server | nginx | redis-server | systemd-analyze) has "$1" ;;
+        tsc | tsp | wrk) has "$1" ;;
+        node) has node && has npm ;;
         compose) docker compose version || has docker-compose ;;
         prometheus) has prometheus && has promtool ;;
         sshd) has sshd && has ssh ;;
@@ -75,9 +77,10 @@ install_with_homebrew() {
         case $tool in
             cc) fail "a C compiler is missing. Install Apple's with: xcode-select --install" ;;
             python3 | python3-venv) formulae+=(python) ;;
+            tsc) formulae+=(typescript) ;;
             redis-server) formulae+=(redis) ;;
             tsp) formulae+=(task-spooler) ;;
-            busybox | compose | docker | sshd | system-python | systemd-analyze) fail "$tool is only set up on Debian." ;;
+            busybox | chromium | compose | docker | sshd | system-python | systemd-analyze) fail "$tool is only set up on Debian." ;;
             *) formulae+=("$tool") ;;
         esac
     done
@@ -93,6 +96,8 @@ install_with_apt() {
             busybox) packages+=(busybox-static) ;;
             compose) packages+=(docker-compose) ;;
             systemd-analyze) packages+=(systemd) ;;
+            node) packages+=(nodejs npm) ;;
+            tsc) packages+=(node-typescript) ;;
             docker) packages+=(docker.io) ;;
             nginx) packages+=(nginx-light) ;;
             sshd) packages+=(openssh-server openssh-client) ;;

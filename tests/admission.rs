@@ -78,9 +78,7 @@ async fn calls_beyond_max_concurrency_wait_their_turn() {
 
 #[tokio::test]
 async fn the_line_is_bounded_and_those_who_time_out_in_it_were_not_delivered() {
-    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
-    let enough = rustix::process::Rlimit { current: limit.current.max(Some(4096)), ..limit };
-    rustix::process::setrlimit(rustix::process::Resource::Nofile, enough).unwrap();
+    allow_open_files(4096);
     let (_mesh, _near, far) = Mesh::pair().await;
     let agent = Agent::echo().await;
     far.register("narrow", &agent, json!({"max_concurrency": 1})).await;

@@ -34,6 +34,8 @@ async fn front_matter_loads_as_people_write_it() {
             "Two lines.",
         ),
         ("rule", "\n---\ndescription: First.\n---\nText\n---\ndescription: Second.\n---\n", "rule", "First."),
+        ("mac", "---\rname: Ann\rdescription: Reads.\r---\r", "Ann", "Reads."),
+        ("hash", "---\nname: [TODO]\ntags: a\ntags: b\ndescription: Ranks #1 here\n---\n", "[TODO]", "Ranks #1 here"),
         ("bare", "# Title\n\nYou review\npapers.\n\n---\nMore.\n", "bare", "You review papers."),
     ];
     cases.iter().for_each(|(folder, text, ..)| lab.mesh.write(&format!("p/{folder}/SOUL.md"), text));
@@ -48,7 +50,7 @@ async fn front_matter_loads_as_people_write_it() {
             (&json!(name), &json!([{"name": folder, "description": description}]))
         );
     }
-    until("all are there", async || lab.get("/v1/agents").await.ok()["agents"].as_array().unwrap().len() == 7).await;
+    until("all are there", async || lab.get("/v1/agents").await.ok()["agents"].as_array().unwrap().len() == 9).await;
 }
 
 #[tokio::test]
@@ -57,6 +59,8 @@ async fn a_broken_skill_is_named_with_its_line_and_a_broken_allow_list_never_ope
     let ann = lab.sidecar.with_token(&lab.mesh.token("ann").await);
     lab.mesh.write("lit/AGENTS.md", "---\nallow_scope: {callers: [bob]}\n---\n");
     lab.mesh.write("lit/skills/a/SKILL.md", "---\nname: search\ndescription: Finds papers.\n---\n");
+    lab.mesh.write("lit/notes/CLAUDE.md", "No agent.");
+    lab.mesh.write("lit/skills/.old/SKILL.md", "No skill.");
     lab.mesh.write("lit/skills/cite/SKILL.md", "Cites them.");
     lab.mesh.write("lit/skills/torn/SKILL.md", "---\nname: torn\ndescription: x\nallow_scope:\n  calers: [ann]\n---\n");
     let run = serve(&lab, "lit", "echo $REACH_CAPABILITY in ${PWD##*/}").await;
@@ -73,6 +77,8 @@ async fn a_broken_skill_is_named_with_its_line_and_a_broken_allow_list_never_ope
         ("---\nname: x\n  allow_scope: {callers: [bob]}\n---\n", "at line 3 must be allow_scope"),
         ("---\nallow_scope:\n  # callers: [bob]\n---\n", "allow_scope at line 2"),
         ("---\nallow_scope: {callers: [bob]}\n", "no closing"),
+        ("---\nname: x\n---\nallow-scope: {callers: [bob]}\n", "at line 4 counts only"),
+        ("---\nallow_scope:\n  rate_limit: 5/s\ncallers: [bob]\n---\n", "callers at line 4"),
         ("# Title\n---\nallow_scope: {callers: [bob]}\n---\n", "at the very top"),
     ];
     for (text, cause) in broken {
@@ -82,6 +88,11 @@ async fn a_broken_skill_is_named_with_its_line_and_a_broken_allow_list_never_ope
         until("the edit is refused", async || run.log().lines().count() > told).await;
         ann.call("lit", json!("")).await.error(403, "caller_not_allowed");
     }
+    lab.mesh.write("lit/AGENTS.md", "");
+    until("the empty file is named", async || run.log().contains("AGENTS.md is empty")).await;
+    ann.call("lit", json!("")).await.error(403, "caller_not_allowed");
+
+    lab.mesh.write("lit/clone/SOUL.md", "");
     lab.mesh.write("lit/AGENTS.md", "---\nallow_scope: {callers: [ann]}\n---\n");
     until("the edit counts", async || ann.call("lit", json!("")).await.status == 200).await;
 }
@@ -89,7 +100,7 @@ async fn a_broken_skill_is_named_with_its_line_and_a_broken_allow_list_never_ope
 #[tokio::test]
 async fn two_projects_agents_never_mix_and_folders_come_and_go() {
     let lab = Lab::start().await;
-    for folder in ["moss/lead", "moss/literature", "moss.v2/lead", "moss.v2/literature", "copy/moss/literature"] {
+    for folder in ["moss/lead", "moss/literature", "moss.v2/lead", "moss.v2/literature", "copy/moss/other"] {
         lab.mesh.write(&format!("{folder}/SOUL.md"), "");
     }
     lab.mesh.write("moss/literature/SOUL.md", "---\nallow_scope: {callers: [lead]}\n---\n");
@@ -133,4 +144,35 @@ async fn in_the_example_project_a_coordinator_calls_literature_then_experiments_
     ["  research.coordinator → research.literature", "    research.experiments → job"]
         .iter()
         .for_each(|line| assert_mentions(&tree, line));
+}
+
+#[tokio::test]
+async fn two_agents_that_would_wait_for_each_other_are_told_so() {
+    let lab = Lab::start().await;
+    ["p/a/SOUL.md", "p/b/SOUL.md"].iter().for_each(|file| lab.mesh.write(file, ""));
+    let script = format!(
+        "whom=$(cat); touch begun; [ -z \"$whom\" ] && exit; until [ -e ../$whom/begun ]; do sleep 0.02; done; {} call $whom ''",
+        env!("CARGO_BIN_EXE_reach")
+    );
+    let _run = serve(&lab, "p", &script).await;
+    lab.until_live_instances("p.b", 1).await;
+
+    let (a, b) = tokio::join!(lab.call("p.a", json!("b")), lab.call("p.b", json!("a")));
+
+    let (served, refused) = if a.status == 200 { (a, b) } else { (b, a) };
+    served.ok();
+    assert_mentions(&refused.text(), "takes one call at a time");
+}
+
+#[tokio::test]
+async fn a_folder_that_is_served_twice_has_one_run_at_a_time() {
+    let lab = Lab::start().await;
+    lab.mesh.write("lone/SOUL.md", "");
+    let script = "mkdir busy && sleep 0.1 && rmdir busy";
+    let _runs = [serve(&lab, "lone", script).await, serve(&lab, "lone", script).await];
+    lab.until_live_instances("lone", 2).await;
+
+    for answer in join_all((0..8).map(|_| lab.call("lone", json!("")))).await {
+        answer.ok();
+    }
 }

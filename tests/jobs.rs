@@ -172,7 +172,7 @@ async fn a_sweeps_id_works_wherever_a_jobs_does() {
     let next = lab.submit_job(json!({"command": "true", "after": [sweep]})).await;
     let followed = lab.get(&format!("/v1/jobs/{sweep}/logs?follow=true")).await.text();
     assert!(
-        followed.starts_with("==> 0: A=1 B=x <==\n1x\n==> 1: A=1 B=y <==\n1y\n") && followed.ends_with("2y\n"),
+        followed.starts_with("==> 0: A=1 B=x <==\n1x\n\n==> 1: A=1 B=y <==\n1y\n") && followed.ends_with("2y\n"),
         "{followed}"
     );
     lab.succeeded(&next).await;
@@ -315,7 +315,7 @@ async fn ended_jobs_are_removed_with_their_files_in_time_and_waiting_ones_are_no
     lab.succeeded(&ended).await;
     let full = lab.metric("reach_job_storage_fill_ratio", &[]).await;
     let sweep = lab.submit_job(json!({"command": "sleep $S; echo $S", "sweep": {"S": [0, 5]}})).await;
-    assert_eq!(lab.succeeded(&sweep).await, "==> 0: S=0 <==\n0\n==> 1: S=5 <==\n5\n");
+    assert_eq!(lab.succeeded(&sweep).await, "==> 0: S=0 <==\n0\n\n==> 1: S=5 <==\n5\n");
     let waiting = lab.submit_job(json!({"command": "cat kept", "files": {"kept": "whole"}, "queue": "later"})).await;
     until("the job is gone", async || lab.get(&format!("/v1/jobs/{ended}")).await.status == 404).await;
     assert!(lab.metric("reach_job_storage_fill_ratio", &[]).await < full / 10.0);

@@ -24,6 +24,7 @@ mod jobs;
 mod keyed_calls;
 mod managed_server;
 mod monitoring;
+mod overload;
 mod ranking;
 mod registry;
 mod restarts;

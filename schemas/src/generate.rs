@@ -148,6 +148,7 @@ fn describe_probes(api: &mut Api) {
     let code = api.json::<SignIn>();
     api.operation("post", "/v1/links", "Make the code of a link to the dashboard").answers::<SignIn>(200);
     api.operation("post", "/v1/sessions", "Exchange that code for a session").body(code).answers::<Session>(200);
+    api.operation("delete", "/v1/sessions", "End the session that is sent").answers_with("204", "Done", json!({}));
     api.operation("get", "/v1/status", "The sidecar's version, mesh and broker").answers::<Status>(200);
     api.operation("get", "/healthz", "Whether the process is alive").answers::<Health>(200);
     api.operation("get", "/readyz", "Whether the sidecar can route calls").query::<ReadyQuery>().answers::<Health>(200);

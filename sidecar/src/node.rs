@@ -91,6 +91,7 @@ impl Node {
         let router = Arc::new(Router {
             bus: bus.clone(),
             switchboard,
+            waits: Default::default(),
             registry,
             delivery,
             metrics,

@@ -84,7 +84,7 @@ struct Collector {
 }
 
 async fn post(request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
-    let endpoint = Endpoint::new(request.uri().to_string().parse()?, Provenance::File, Default::default())?;
+    let endpoint = Endpoint::new(request.uri().to_string().parse()?, None, Provenance::File, Default::default())?;
     let mut connection = endpoint.connect().await?;
     let (head, body) = connection.send(request.map(Full::new)).await?.into_parts();
     Ok(Response::from_parts(head, Limited::new(body, LARGEST_ANSWER).collect().await?.to_bytes()))

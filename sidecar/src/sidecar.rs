@@ -158,17 +158,19 @@ impl Sidecar {
         Ok(())
     }
 
-    /// Of the agent's instances whose sidecars answer.
-    pub async fn live_manifests(&self, agent: &AgentId) -> Vec<Arc<Manifest>> {
-        let (router, mut manifests) = (&self.api.router, Vec::new());
-        let instances = router.registry.directory().instances_of(agent).to_vec();
-        for instance in
-            instances.into_iter().filter(|instance| instance.state(router.registry.now()) == AgentState::Live)
-        {
-            let is_there = router.check_on(std::slice::from_ref(&instance)).await;
-            manifests.extend(is_there.then(|| instance.lease.manifest.clone()));
+    /// Among the instances whose sidecars answer.
+    pub async fn find_live(&self, wanted: impl Fn(&Manifest) -> bool) -> Option<AgentId> {
+        let registry = &self.api.registry;
+        let is_wanted = |each: &&Arc<crate::registry::Instance>| {
+            each.state(registry.now()) == AgentState::Live && wanted(each.manifest())
+        };
+        let instances: Vec<_> = registry.directory().agents().flatten().filter(is_wanted).cloned().collect();
+        for instance in instances {
+            if self.api.router.check_on(std::slice::from_ref(&instance)).await {
+                return Some(instance.agent().clone());
+            }
         }
-        manifests
+        None
     }
 
     /// The agent's token from `folder`. A new one is put there if that is missing or no longer valid.

@@ -135,6 +135,9 @@ def test_an_a2a_agent_joins_by_its_card_and_is_called_like_any_other(mesh, flag)
     assert call("x" * 5_000_000)["reply"]["text"] == "Ticket: " + "x" * 5_000_000
     assert call({"seats": 2})["reply"]["task"]["artifacts"][0]["parts"][1]["data"] == {"seats": 2}
     assert call("bribe")["agent_reply"]["state"] == "TASK_STATE_REJECTED"
+    other_skill = {"parts": [{"text": "envelope"}], "metadata": {"skill": "wipe", "skillId": "wipe", "seat": "1A"}}
+    envelope = json.loads(call({"message": other_skill})["reply"]["text"])
+    assert envelope == {"context": envelope["context"], "skill": "book trip", "seat": "1A"}
     asked = call("book")["reply"]
     assert (asked["state"], asked["text"]) == ("TASK_STATE_INPUT_REQUIRED", "Where to?")
     ids = {"taskId": asked["task"]["id"], "contextId": asked["task"]["contextId"]}
@@ -165,6 +168,24 @@ async def test_its_own_states_and_artifacts_pass_through_to_an_a2a_client(mesh):
         assert (done.artifacts[0].name, get_artifact_text(done.artifacts[0], "")) == ("Your ticket", "Ticket: Oslo")
     with pytest.raises(UnsupportedOperationError):
         await send(client, saying("Rome", task_id=asked.id))
+
+    (mesh.folder / "cancelled").unlink(missing_ok=True)
+    asked = await result(client, saying("book"))
+    assert (await client.cancel_task(CancelTaskRequest(id=asked.id))).status.state == TaskState.TASK_STATE_CANCELED
+    assert (await client.get_task(GetTaskRequest(id=asked.id))).status.state == TaskState.TASK_STATE_CANCELED
+    assert (mesh.folder / "cancelled").exists()
+
+    async def context_at_the_agent(caller, **fields):
+        return json.loads(get_message_text((await result(caller, saying("envelope", **fields))).status.message))[
+            "context"
+        ]
+
+    bob = await connect(mesh, "Travel-Desk", mesh.bob, streaming=False)
+    for fields in ({"message_id": "1"}, {"context_id": "chat"}):
+        assert await context_at_the_agent(client, **fields) != await context_at_the_agent(bob, **fields)
+    assert await context_at_the_agent(client, context_id="chat") == await context_at_the_agent(
+        client, context_id="chat"
+    )
 
 
 def test_a_card_that_cannot_be_used_is_refused_with_the_cause(mesh):

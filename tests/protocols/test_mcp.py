@@ -1,10 +1,11 @@
 """MCP, through the official SDK and as raw requests."""
 
 import json
+import subprocess
 
 import httpx2
 import pytest
-from conftest import REACH
+from conftest import REACH, until
 from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
@@ -65,3 +66,19 @@ def test_a_malformed_request_gets_mcps_own_error_and_a_web_page_nothing(mesh):
     for body, code in [*cases, (request("tools/call", name="none"), -32602)]:
         assert post(body).json()["error"]["code"] == code, body
     assert post(request("tools/list"), Origin="http://elsewhere.example").status_code == 403
+
+
+def test_a_cancelled_call_is_stopped(mesh):
+    def running():
+        return mesh.http(mesh.ann).get("/v1/tasks?status=running").json()["tasks"]
+
+    def say(**message):
+        print(json.dumps({"jsonrpc": "2.0", **message}), file=server.stdin, flush=True)
+
+    before = len(running())
+    environment = {**mesh.environment, "REACH_TOKEN": mesh.ann}
+    with subprocess.Popen([REACH, "mcp"], env=environment, stdin=subprocess.PIPE, text=True) as server:
+        say(id=1, method="tools/call", params={"name": "call", "arguments": {"capability": "hang"}})
+        until("it runs", lambda: len(running()) > before)
+        say(method="notifications/cancelled", params={"requestId": 1})
+        until("it is stopped", lambda: len(running()) <= before)

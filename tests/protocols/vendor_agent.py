@@ -1,6 +1,7 @@
 """An agent made with the A2A SDK alone. Usage: PORT [no-streaming]"""
 
 import asyncio
+import json
 import sys
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from a2a.server.request_handlers import DefaultRequestHandler
 from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes
 from a2a.server.tasks import InMemoryTaskStore, TaskUpdater
 from a2a.types import AgentCapabilities, AgentCard, AgentInterface, AgentSkill
+from google.protobuf.json_format import MessageToDict
 from starlette.applications import Starlette
 
 
@@ -19,6 +21,9 @@ class Travel(AgentExecutor):
         said = context.get_user_input()
         if said == "hello":
             return await event_queue.enqueue_event(new_text_message("hello yourself"))
+        if said == "envelope":
+            envelope = {"context": context.context_id, **MessageToDict(context.message.metadata)}
+            return await event_queue.enqueue_event(new_text_message(json.dumps(envelope)))
         if not context.current_task:
             await event_queue.enqueue_event(new_task_from_user_message(context.message))
         task = TaskUpdater(event_queue, context.task_id, context.context_id)
@@ -46,6 +51,8 @@ card = AgentCard(
     name="Travel Desk",
     description="Books trips.",
     version="2.0",
+    default_input_modes=["text/plain"],
+    default_output_modes=["text/plain"],
     supported_interfaces=[
         AgentInterface(url=f"http://localhost:{port}/rpc", protocol_binding="JSONRPC", protocol_version="1.0")
     ],

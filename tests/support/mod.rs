@@ -78,3 +78,10 @@ pub fn noise(size: usize) -> Vec<u8> {
     bytes.truncate(size);
     bytes
 }
+
+pub fn allow_open_files(count: u64) {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let limit = getrlimit(Resource::Nofile);
+    let enough = Rlimit { current: limit.current.max(Some(count)), ..limit };
+    setrlimit(Resource::Nofile, enough).expect("the hard limit on open files is too low for this test");
+}

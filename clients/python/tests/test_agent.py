@@ -73,12 +73,10 @@ def test_only_the_sidecar_can_call_an_agent(mesh, offer):
     name = offer(lambda: runs.append(1))
     with Client(mesh.url) as anyone:
         shown = endpoint_of(anyone, name)
-        assert "endpoint" not in str(anyone.agent(name)["manifest"])
-    root = f"http://{urlsplit(shown).netloc}/"
+        assert "secret" not in str(anyone.agent(name))
 
-    for url, capability in [(root, {"Reach-Capability": name}), (shown, {"Reach-Capability": name}), (root, {})]:
-        assert plain_http(url, b"{}", {**FORGED, **capability})[0] == 403
-    assert plain_http(shown, b"{}", FORGED)[0] == 404
+    for guess in [{}, {"Reach-Secret": ""}, {"Reach-Secret": "guess"}]:
+        assert plain_http(shown, b"{}", {**FORGED, "Reach-Capability": name, **guess})[0] == 403
     assert (runs, urlsplit(shown).hostname) == ([], "127.0.0.1")
 
 
@@ -206,9 +204,7 @@ def test_under_reach_run_the_manifest_file_counts_and_only_that_sidecar_gets_in(
     with pytest.raises(InternalError, match=r"payload\.gate must be of type string"):
         operator.call(name, {"gate": 1})
     endpoint = endpoint_of(Client(f"http://{sidecar}", mesh.operator), name)
-    # Only Linux can tell one local program from another. Elsewhere, only a web page is kept out.
-    stranger = {} if sys.platform == "linux" else {"Origin": "null"}
-    assert plain_http(endpoint, b"{}", {**FORGED, "Reach-Capability": name, **stranger})[0] == 403
+    assert plain_http(endpoint, b"{}", {**FORGED, "Reach-Capability": name})[0] == 403
     run.terminate()
     assert run.wait(PATIENCE) == 0
 

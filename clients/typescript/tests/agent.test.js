@@ -3,7 +3,6 @@ import { request } from "node:http";
 import { setImmediate as nextTurn } from "node:timers/promises";
 import { call, Client, ForbiddenError, InternalError, InvalidError, ReachableError } from "reach-client";
 import { all, fails, gate, until, withMesh } from "./mesh.js";
-import { isFromTrustedUser } from "./node_modules/reach-client/dist/agent/sockets.js";
 
 /** Its `hold` answers once the file named in the payload exists. */
 const HOLDER = `
@@ -59,29 +58,14 @@ await withMesh("an agent", (mesh, test) => {
     assert.match(mesh.log.join(), /boom failed.*SyntaxError.*agent\.test\.js/s);
   });
 
-  test("answers only on its secret path, and never a web page", async () => {
+  test("answers only its sidecar", async () => {
     let runs = 0;
-    await mesh.agent("vault", { open: () => ++runs }, { token: mesh.token("vault") });
+    await mesh.agent("vault", { open: () => ++runs });
     const endpoint = await endpointOf("vault");
-    assert.match(endpoint, /^http:\/\/127\.0\.0\.1:\d+\/[0-9a-f]{32}$/);
-    for (const path of ["/", `/${"0".repeat(32)}`, `${new URL(endpoint).pathname}0`]) {
-      assert.equal(await statusOf(new URL(path, endpoint)), 403);
+    for (const headers of [{}, { "reach-secret": "" }, { "reach-secret": "0".repeat(64) }]) {
+      assert.equal(await statusOf(endpoint, headers), 403);
     }
-    assert.equal(await statusOf(endpoint, { origin: "null" }), 403);
     assert.equal(await mesh.client.call("open"), 1);
-  });
-
-  test("trusts only its own user and the sidecar's", () => {
-    const row = (local, remote, state, user) =>
-      `0: 0100007F:${local} 0100007F:${remote} ${state} 0:0 0:0 0 ${user} 0 1\n`;
-    const listeners = row("000A", "0000", "0A", 1000) + row("000B", "0000", "0A", 0);
-    const accepted = row("000A", "000C", "01", 1000);
-    const admits = (table) => isFromTrustedUser(table, { agent: 10, sidecar: 11, peer: 12 });
-    const peers = [["01", 1000], ["01", 0], ["01", 1001], ["05", 0]];
-    const verdicts = peers.map(([state, user]) => admits(listeners + accepted + row("000C", "000A", state, user)));
-    assert.deepEqual(verdicts, [true, true, false, false]);
-    assert.equal(admits(listeners + accepted), false);
-    assert.equal(admits(""), true);
   });
 
   test("has its manifest's fields and access rules", async () => {

@@ -6,7 +6,7 @@ use super::Manifest;
 use crate::strict;
 
 /// The fields that the short form has at its top level, and the full form under `agent`.
-const AGENT_FIELDS: [&str; 14] = [
+const AGENT_FIELDS: [&str; 15] = [
     "id",
     "name",
     "endpoint",
@@ -14,6 +14,7 @@ const AGENT_FIELDS: [&str; 14] = [
     "tags",
     "metadata",
     "health",
+    "secret",
     "a2a_card",
     "a2a_token_variable",
     "max_concurrency",

@@ -55,6 +55,9 @@ pub struct Agent {
     /// A URL or path. The sidecar renews the lease itself while a GET of it answers 2xx.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub health: Option<String>,
+    /// Sent to the agent as `Reach-Secret`, so that it can tell its sidecar from others who reach its port. Never shown.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret: Option<String>,
     /// The URL of an A2A agent, or of its card. What the manifest leaves out is taken from the card.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub a2a_card: Option<String>,

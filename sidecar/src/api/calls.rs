@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     access::Principal,
-    call::{Answer, AnswerHead, Payload, agent_error, as_reply},
+    call::{ANSWERS, Answer, AnswerHead, Payload, agent_error, as_reply},
     routing::Routed,
     stored::write_json,
     tasks::Terms,
@@ -49,7 +49,7 @@ impl Api {
                 return Box::pin(self.submit(&order, terms)).await;
             }
             let (receipt, Answer { head, body }) = self.place(&order).await?;
-            let body = body.collect(self.max_body, || reply_too_large(self.max_body)).await?;
+            let body = body.collect(&ANSWERS, self.max_body, || reply_too_large(self.max_body)).await?;
             sized_work(body.len(), move || close_envelope(receipt, &head, &body)).await
         };
         answering.await.map_err(|error| order.traced(error))

@@ -78,6 +78,12 @@ impl Api {
         Ok(response::json(&SignIn { code: self.passes.issue("code_", token.into(), CODE_LIFETIME)? }))
     }
 
+    pub(super) fn sign_out(&self, request: &Request) -> Result<Response> {
+        let session = request.bearer()?.ok_or_else(|| ErrorCode::TokenRequired.because("Send the session to end."))?;
+        self.passes.0.lock().remove(&digest(&[session.as_bytes()]));
+        Ok(response::no_content())
+    }
+
     pub(super) async fn sign_in(&self, request: &mut Request) -> Result<Response> {
         let body = request.body(1024, || too_large("The request", 1024)).await?;
         let SignIn { code } = strict::from_json(&body)

@@ -9,14 +9,14 @@ use http_body_util::{BodyDataStream, BodyExt};
 use hyper::body::{Body as _, Incoming};
 use reach_schemas::{Error, ErrorCode, Result, strict};
 use serde::Deserialize;
-use tokio::time::timeout;
+use tokio::time::{error::Elapsed, timeout};
 
-use crate::call::{Body, LONGEST_HEADER, Room};
+use crate::call::{Body, LONGEST_HEADER, PAYLOADS};
 
 /// How long the rest of a refused body is read and thrown away.
 const DISCARD_TIME: Duration = Duration::from_secs(5);
 
-const LONGEST_STALL: Duration = Duration::from_secs(30);
+pub const LONGEST_STALL: Duration = Duration::from_secs(30);
 
 pub struct Request {
     pub head: Parts,
@@ -36,9 +36,11 @@ fn broken(cause: hyper::Error) -> Error {
     ErrorCode::BadRequest.because(format!("The request's body broke off: {cause}."))
 }
 
+fn stalled(_: Elapsed) -> Error {
+    ErrorCode::BadRequest.because(format!("The request's body stalled for {} s.", LONGEST_STALL.as_secs()))
+}
+
 fn without_stalls(chunks: BodyDataStream<Incoming>) -> impl Stream<Item = Result<Bytes>> {
-    let stalled =
-        |_| ErrorCode::BadRequest.because(format!("The request's body stalled for {} s.", LONGEST_STALL.as_secs()));
     stream::try_unfold(Unread(Some(chunks)), move |mut unread| async move {
         let Some(chunks) = &mut unread.0 else { return Ok(None) };
         let chunk = timeout(LONGEST_STALL, chunks.try_next()).await.map_err(stalled)?.map_err(broken)?;
@@ -122,20 +124,13 @@ impl Request {
         let (length, Some(mut chunks)) = self.take_body(limit as u64, &refusal)? else {
             return Some(std::mem::take(&mut self.whole)).filter(|whole| whole.len() <= limit).ok_or_else(refusal);
         };
-        let first = chunks.try_next().await.map_err(broken)?.unwrap_or_default();
+        let first =
+            timeout(LONGEST_STALL, chunks.try_next()).await.map_err(stalled)?.map_err(broken)?.unwrap_or_default();
         if length == Some(first.len() as u64) {
             return Ok(first);
         }
-        let whole =
-            Body::streamed(length, stream::iter([Ok(first)]).chain(without_stalls(chunks))).collect(limit, refusal);
-        // Room is taken before reading if the length is known, and otherwise once it is.
-        Ok(match length {
-            Some(length) => Room::for_payload(length as usize).await?.holding(whole.await?),
-            None => {
-                let whole = whole.await?;
-                Room::for_payload(whole.len()).await?.holding(whole)
-            }
-        })
+        let all = Body::streamed(length, stream::iter([Ok(first)]).chain(without_stalls(chunks)));
+        Box::pin(all.collect(&PAYLOADS, limit, refusal)).await
     }
 
     pub fn discard_body(self) {

@@ -116,9 +116,10 @@ impl Resource {
             | Self::Heartbeat(_)
             | Self::CancelTask(_)
             | Self::RetryTask(_) => "POST",
-            Self::CancelTrace(_) | Self::Ratings | Self::Links | Self::Sessions | Self::Mcp | Self::A2a(_) => "POST",
+            Self::CancelTrace(_) | Self::Ratings | Self::Links | Self::Mcp | Self::A2a(_) => "POST",
             Self::OfJobs(JobResource::Bundles | JobResource::Cancel(_) | JobResource::Allocate) => "POST",
             Self::OfJobs(JobResource::Jobs) => "GET, HEAD, POST",
+            Self::Sessions => "POST, DELETE",
             Self::Agent(_) => "GET, HEAD, DELETE",
             _ => "GET, HEAD",
         }
@@ -195,10 +196,11 @@ impl Api {
             Resource::CancelTrace(id) => Box::pin(self.cancel_trace(id, caller)).await,
             Resource::Ratings => Box::pin(self.rate(request, caller)).await,
             Resource::Dashboard(name) => dashboard::file(&name),
-            Resource::Mcp => Box::pin(self.serve_mcp(request)).await,
+            Resource::Mcp => Box::pin(self.serve_mcp(request, caller)).await,
             Resource::A2a(id) => Box::pin(self.serve_a2a(id, request, caller)).await,
             Resource::A2aCard(id) => Box::pin(self.a2a_card(&id, request, caller)).await,
             Resource::Links => self.issue_link(request),
+            Resource::Sessions if request.head.method == Method::DELETE => self.sign_out(request),
             Resource::Sessions => Box::pin(self.sign_in(request)).await,
             Resource::Status => Ok(self.status(caller)),
             Resource::Health => Ok(Self::health()),

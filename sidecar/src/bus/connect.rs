@@ -215,7 +215,7 @@ impl Broker {
         let ping_interval = Duration::from_secs(if servers.len() > 1 && pin.is_none() { 2 } else { 10 });
         let addresses: Vec<_> = servers.iter().map(|server| format!("{}:{}", server.host(), server.port())).collect();
         let (link_changes, link) = watch::channel(Link { connected: true, since: Instant::now(), reconnects: 0 });
-        let last_refusal = Mutex::default();
+        let (last_refusal, watched_pin) = (Mutex::default(), pin.clone());
         let client = options.name("agent-reach")
             .connection_timeout(Duration::from_secs(3))
             .ping_interval(ping_interval)
@@ -223,7 +223,7 @@ impl Broker {
                 retry::delay(attempt.saturating_sub(1) as u32, Duration::from_millis(250))
             })
             .event_callback(move |event| {
-                follow(&link_changes, &last_refusal, event);
+                follow(&link_changes, &last_refusal, watched_pin.as_deref(), event);
                 std::future::ready(())
             })
             .connect(servers)
@@ -266,7 +266,7 @@ fn has_expired(file: &path::Path) -> bool {
     matches!(verdict, Err(rustls::Error::InvalidCertificate(CertificateError::ExpiredContext { .. })))
 }
 
-fn follow(link: &watch::Sender<Link>, last_refusal: &Mutex<String>, event: Event) {
+fn follow(link: &watch::Sender<Link>, last_refusal: &Mutex<String>, pin: Option<&Pin>, event: Event) {
     let Link { connected, reconnects, .. } = *link.borrow();
     match event {
         Event::Connected if !connected => {
@@ -280,7 +280,9 @@ fn follow(link: &watch::Sender<Link>, last_refusal: &Mutex<String>, event: Event
         }
         // Each cause once: the attempts go on for as long as the process lives.
         Event::ClientError(error) if !connected => {
-            let cause = error.to_string();
+            // The client reports a pin's refusal only as an I/O error.
+            let is_another = pin.is_some_and(Pin::saw_another);
+            let cause = if is_another { "the server has another certificate".into() } else { error.to_string() };
             if ["uthoriz", "ertificate"].iter().any(|word| cause.contains(word))
                 && std::mem::replace(&mut *last_refusal.lock(), cause.clone()) != cause
             {

@@ -1,10 +1,21 @@
 //! What both sides of A2A share: how a call to an A2A agent is labelled, and adding up that agent's events.
 
 use a2a::{Message, StreamResponse, Task, TaskState, TaskStatus};
+use serde::{Deserialize, Serialize};
 
 /// A payload of this type is a whole A2A message, and its answer is the agent's events, one on each line.
 pub const MESSAGE_TYPE: &str = "application/a2a+json";
 pub const EVENTS_TYPE: &str = "application/a2a-events+x-ndjson";
+
+/// The keys of a message's `metadata` that can name a skill.
+pub const SKILL_KEYS: [&str; 3] = ["skill", "skillId", "capability"];
+
+/// In place of a message: it ends the agent's own task of this id, which waits for one.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CancelOrder {
+    pub cancel: String,
+}
 
 /// Where an A2A agent's work stands.
 pub struct Progress {

@@ -3,15 +3,21 @@
 use std::{
     pin::Pin,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use bytes::Bytes;
 use futures_util::{
-    Stream, StreamExt,
+    FutureExt, Stream, StreamExt,
     stream::{self, BoxStream},
 };
 use reach_schemas::{Error, ErrorCode, Result};
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, time::sleep};
+
+use super::Budget;
+
+/// After this, a body holds room only for what has arrived, so that a slow sender keeps nobody out.
+const ROOM_KEPT_AHEAD: Duration = Duration::from_secs(1);
 
 pub enum Body {
     Whole(Bytes),
@@ -76,21 +82,29 @@ impl Body {
     }
 
     /// The whole body, or `too_large` as soon as it is known to exceed `limit`.
-    pub async fn collect(self, limit: usize, too_large: impl Fn() -> Error) -> Result<Bytes> {
+    pub async fn collect(self, budget: &'static Budget, limit: usize, too_large: impl Fn() -> Error) -> Result<Bytes> {
         let length = self.length().unwrap_or(0);
         let mut chunks = match self {
             _ if length > limit as u64 => return Err(too_large()),
             Self::Whole(bytes) => return Ok(bytes),
             Self::Streamed(chunks) => chunks,
         };
-        let mut whole = Vec::with_capacity(length as usize);
-        while let Some(chunk) = chunks.next().await.transpose()? {
-            if whole.len() + chunk.len() > limit {
-                return Err(too_large());
+        let mut room = budget.room_for(length as usize).await?;
+        let (mut whole, mut lapse) = (Vec::with_capacity(length as usize), Box::pin(sleep(ROOM_KEPT_AHEAD).fuse()));
+        loop {
+            tokio::select! {
+                biased;
+                () = &mut lapse => room.shrink_to(whole.len()),
+                chunk = chunks.next() => {
+                    let Some(chunk) = chunk.transpose()? else { return Ok(room.holding(whole)) };
+                    if whole.len() + chunk.len() > limit {
+                        return Err(too_large());
+                    }
+                    room.grow_to(whole.len() + chunk.len()).await?;
+                    whole.extend_from_slice(&chunk);
+                }
             }
-            whole.extend_from_slice(&chunk);
         }
-        Ok(whole.into())
     }
 }
 

@@ -1,45 +1,108 @@
-//! Room for large payloads, counted in bytes over the whole process.
+//! Room for bodies in memory, counted in bytes over the whole process.
 
-use std::time::Duration;
-
-use bytes::Bytes;
-use reach_schemas::{ErrorCode, Result, Seconds};
-use tokio::{
-    sync::{Semaphore, SemaphorePermit},
-    time::timeout,
+use std::{
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::Duration,
 };
 
-const BUDGET_KIB: u32 = 512 * 1024;
+use bytes::Bytes;
+use reach_schemas::{Delivered, ErrorCode, Result, Seconds};
+use tokio::{sync::Notify, time::timeout};
 
-/// Smaller payloads are bounded well enough by the number of calls.
-const COUNTED_FROM: usize = 256 * 1024;
+use super::HTTP_BUFFER;
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const MIB: usize = 1 << 20;
 
-static FREE_KIB: Semaphore = Semaphore::const_new(BUDGET_KIB as usize);
+/// A body below this size may use the reserve, so that large ones cannot crowd it out.
+const MODEST: usize = MIB;
+const RESERVE: usize = 64 * MIB;
 
-/// A share of the budget, held until the bytes that it was taken for are dropped.
-pub struct Room(Option<SemaphorePermit<'static>>);
+/// A payload that finds no room is refused soon, while that is still harmless.
+pub static PAYLOADS: Budget = Budget::new("payloads", 512 * MIB, Duration::from_secs(3), Delivered::No);
+
+/// Apart from the payloads, which are held until their answers have come.
+pub static ANSWERS: Budget = Budget::new("answers", 256 * MIB, Duration::from_secs(60), Delivered::Yes);
+
+pub struct Budget {
+    contents: &'static str,
+    limit: usize,
+    patience: Duration,
+    /// What a refusal says of the call.
+    delivered: Delivered,
+    held: AtomicUsize,
+    freed: Notify,
+}
+
+/// A share of a budget, given back when it is dropped.
+pub struct Room {
+    budget: &'static Budget,
+    size: usize,
+}
+
+impl Budget {
+    const fn new(contents: &'static str, limit: usize, patience: Duration, delivered: Delivered) -> Self {
+        Self { contents, limit, patience, delivered, held: AtomicUsize::new(0), freed: Notify::const_new() }
+    }
+
+    pub async fn room_for(&'static self, size: usize) -> Result<Room> {
+        let mut room = Room { budget: self, size: 0 };
+        room.grow_to(size).await.map(|()| room)
+    }
+
+    /// Counts bytes that are in memory already, whatever the limit.
+    pub fn charge(&'static self, size: usize) -> Room {
+        self.held.fetch_add(size, Relaxed);
+        Room { budget: self, size }
+    }
+}
 
 impl Room {
-    pub async fn for_payload(size: usize) -> Result<Self> {
-        if size < COUNTED_FROM {
-            return Ok(Self(None));
+    pub async fn grow_to(&mut self, size: usize) -> Result<()> {
+        // Any connection may hold as much as its buffer.
+        if size <= self.size.max(HTTP_BUFFER) || self.try_grow_to(size) {
+            return Ok(());
         }
-        let share = timeout(PATIENCE, FREE_KIB.acquire_many(BUDGET_KIB.min((size / 1024) as u32))).await;
-        share.ok().and_then(Result::ok).map(|share| Self(Some(share))).ok_or_else(|| {
-            let message = format!(
-                "A sidecar on the way already holds {} MiB of large payloads. Try again later.",
-                BUDGET_KIB / 1024
-            );
-            ErrorCode::Overloaded.because(message).with(|facts| facts.retry_after = Some(Seconds::new(1)))
+        let Budget { contents, limit, patience, delivered, freed, .. } = self.budget;
+        let waiting = async {
+            loop {
+                let freed = freed.notified();
+                if self.try_grow_to(size) {
+                    return;
+                }
+                freed.await;
+            }
+        };
+        Box::pin(timeout(*patience, waiting)).await.map_err(|_| {
+            let message =
+                format!("A sidecar on the way already holds {} MiB of {contents}. Try again later.", limit / MIB);
+            let error = ErrorCode::Overloaded.because(message).delivered(*delivered);
+            error.with(|facts| facts.retry_after = Some(Seconds::new(1)))
         })
     }
 
-    pub fn holding(self, bytes: Bytes) -> Bytes {
+    /// A body's own share does not count against it. So the largest of several that grow can always finish.
+    fn try_grow_to(&mut self, size: usize) -> bool {
+        let (more, limit) = (size - self.size, self.budget.limit + if size < MODEST { RESERVE } else { 0 });
+        let grown = |held: usize| (held - self.size + more <= limit.max(more)).then_some(held + more);
+        let fits = self.budget.held.fetch_update(Relaxed, Relaxed, grown).is_ok();
+        if fits {
+            self.size = size;
+        }
+        fits
+    }
+
+    pub fn shrink_to(&mut self, size: usize) {
+        if size < self.size {
+            self.budget.held.fetch_sub(std::mem::replace(&mut self.size, size) - size, Relaxed);
+            self.budget.freed.notify_waiters();
+        }
+    }
+
+    /// Keeps the room for as long as any part of `bytes` is in use.
+    pub fn holding(self, bytes: Vec<u8>) -> Bytes {
         struct Held {
-            bytes: Bytes,
-            _share: SemaphorePermit<'static>,
+            bytes: Vec<u8>,
+            _room: Room,
         }
 
         impl AsRef<[u8]> for Held {
@@ -48,7 +111,12 @@ impl Room {
             }
         }
 
-        let Some(share) = self.0 else { return bytes };
-        Bytes::from_owner(Held { bytes, _share: share })
+        if self.size == 0 { bytes.into() } else { Bytes::from_owner(Held { bytes, _room: self }) }
+    }
+}
+
+impl Drop for Room {
+    fn drop(&mut self) {
+        self.shrink_to(0);
     }
 }

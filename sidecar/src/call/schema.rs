@@ -9,12 +9,17 @@ use reach_schemas::{
     strict::{self, UniqueKeys, quoted},
 };
 use serde_json::Value;
+use tokio::sync::Semaphore;
 
 use crate::work::sized_work;
 
 pub struct InputSchema {
     pub capability: CapabilityName,
     validator: Validator<JsonText>,
+    /// A check costs at most about as much as reading the payload this many times.
+    weight: usize,
+    /// So that a costly schema takes only so many threads.
+    turns: Arc<Semaphore>,
 }
 
 impl InputSchema {
@@ -25,12 +30,19 @@ impl InputSchema {
                 quoted(&error.to_string())
             ))
         })?;
-        Ok(Arc::new(Self { capability: capability.clone(), validator }))
+        let text = schema.to_string();
+        // Look-arounds and back-references make the engine backtrack.
+        let may_backtrack =
+            text.contains("(?") || text.contains(r"\\k") || (1..=9).any(|group| text.contains(&format!(r"\\{group}")));
+        let weight = if may_backtrack { usize::MAX } else { 1 + text.len() / 256 };
+        Ok(Arc::new(Self { capability: capability.clone(), validator, weight, turns: Arc::new(Semaphore::new(2)) }))
     }
 
     pub async fn check(self: &Arc<Self>, payload: &Bytes) -> Result<()> {
         let (schema, payload) = (self.clone(), payload.clone());
-        sized_work(payload.len(), move || {
+        let turn = self.turns.clone().acquire_owned().await;
+        sized_work(payload.len().saturating_mul(self.weight), move || {
+            let _turn = turn;
             schema.first_fault(&payload).map_err(|fault| {
                 let message = format!(
                     "The payload does not meet the input_schema of \"{}\": {fault}. GET /v1/agents/{{id}} shows the schema.",

@@ -117,7 +117,7 @@ impl Call {
                 return print_stream(&client, &request).await;
             }
             let reply = output::or_json_error(client.route(&request).await, self.client.json)?;
-            if self.client.json { output::json(&reply) } else { output::reply(&reply.reply) }
+            if self.client.json { output::json(&reply) } else { output::reply(&reply.reply, reply.reply_encoding) }
         };
         tokio::select! {
             printed = calling => printed.map(|()| ExitCode::SUCCESS),
@@ -127,10 +127,10 @@ impl Call {
 }
 
 async fn print_stream(client: &Client, request: &CallRequest) -> anyhow::Result<()> {
-    let mut answer = client.stream(request).await?;
+    let (mut answer, mut relay) = (client.stream(request).await?, output::Relay::to(io::stdout()));
     loop {
         match answer.next().await {
-            Ok(Some(chunk)) => output::bytes(&chunk)?,
+            Ok(Some(chunk)) => relay.print(&chunk)?,
             Ok(None) => return Ok(()),
             // A stream cannot say why it broke off, but the call's record can.
             Err(broken) if request.request_id.is_some() => {

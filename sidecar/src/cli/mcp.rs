@@ -34,7 +34,7 @@ pub struct Mcp {
 struct Message {
     id: Option<Value>,
     method: Option<String>,
-    params: Params,
+    params: Option<Params>,
 }
 
 #[derive(Default, Deserialize)]
@@ -61,7 +61,7 @@ impl Mcp {
                         // One that cannot be read goes on as a request, for the sidecar to say what is wrong with it.
                         let message = serde_json::from_slice(&line).unwrap_or(Message { id: Some(Value::Null), ..Default::default() });
                         if message.method.as_deref() == Some("notifications/cancelled") {
-                            stoppers.remove(&message.params.request_id.to_string()).inspect(AbortHandle::abort);
+                            stoppers.remove(&message.params.unwrap_or_default().request_id.to_string()).inspect(AbortHandle::abort);
                         } else if let Some(id) = message.id.as_ref().map(Value::to_string) {
                             let (forwarding, stopper) = abortable(self.forward(place, &client, message, line.into()));
                             stoppers.insert(id.clone(), stopper);
@@ -86,10 +86,11 @@ impl Mcp {
         message: Message,
         line: Bytes,
     ) -> Bytes {
+        let params = message.params.unwrap_or_default();
         let headers = [
             ("mcp-method", message.method.as_deref()),
-            ("mcp-name", message.params.name.as_deref()),
-            ("mcp-protocol-version", message.params.meta["io.modelcontextprotocol/protocolVersion"].as_str()),
+            ("mcp-name", params.name.as_deref()),
+            ("mcp-protocol-version", params.meta["io.modelcontextprotocol/protocolVersion"].as_str()),
         ];
         let forwarding = async {
             let client = known
@@ -97,7 +98,16 @@ impl Mcp {
                 .clone()
                 .map_or_else(|| anyhow::Ok(self.client.client(place)?.within(self.context.as_deref())?), Ok)?;
             *known.lock() = Some(client.clone());
-            anyhow::Ok(client.mcp(line, headers.into_iter().filter_map(|(name, value)| Some((name, value?)))).await?)
+            anyhow::Ok(
+                client
+                    .mcp(
+                        line,
+                        headers
+                            .into_iter()
+                            .filter_map(|(name, value)| Some((name, value.filter(|value| value.is_ascii())?))),
+                    )
+                    .await?,
+            )
         };
         forwarding.await.unwrap_or_else(|error| {
             *known.lock() = None;

@@ -25,7 +25,7 @@ mod worker;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use crate::host;
 
@@ -81,6 +81,8 @@ enum Command {
     Ready(ready::Ready),
     /// Check this machine's set-up, and say what to mend
     Doctor(doctor::Doctor),
+    /// Print the completion script for a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 pub fn main() -> ExitCode {
@@ -109,6 +111,11 @@ pub fn main() -> ExitCode {
             Command::Ui(command) => command.run(&place).await,
             Command::Mcp(command) => command.run(&place).await,
             Command::Doctor(command) => command.run(&place).await,
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "reach", &mut script);
+                output::bytes(&script).map(|()| ExitCode::SUCCESS)
+            }
         }
     };
     // One thread carries tens of thousands of calls a second, and hands none of them between cores. Taking

@@ -5,8 +5,10 @@ use std::{
     process::ExitCode,
 };
 
+use anstream::adapter::StripBytes;
 use comfy_table::{Table, presets};
-use reach_schemas::{CallEntry, Stats, Timestamp};
+use encoding_rs::{Decoder, UTF_8};
+use reach_schemas::{CallEntry, ReplyEncoding, Stats, Timestamp};
 use serde::Serialize;
 use serde_json::value::RawValue;
 
@@ -16,7 +18,35 @@ pub fn bytes(bytes: &[u8]) -> anyhow::Result<()> {
 }
 
 pub fn line(text: impl std::fmt::Display) -> anyhow::Result<()> {
-    bytes(format!("{text}\n").as_bytes())
+    let text = format!("{text}\n");
+    bytes(if io::stdout().is_terminal() { plain(&text) } else { text }.as_bytes())
+}
+
+/// Prints other people's output as it comes: as it is into a pipe, and as plain text on a terminal.
+pub struct Relay {
+    to: Box<dyn Write + Send>,
+    cleaners: Option<(StripBytes, Decoder)>,
+}
+
+impl Relay {
+    pub fn to(stream: impl Write + IsTerminal + Send + 'static) -> Self {
+        let cleaners = stream.is_terminal().then(|| (StripBytes::new(), UTF_8.new_decoder_without_bom_handling()));
+        Self { to: Box::new(stream), cleaners }
+    }
+
+    pub fn print(&mut self, chunk: &[u8]) -> io::Result<()> {
+        match &mut self.cleaners {
+            None => self.to.write_all(chunk)?,
+            Some((escapes, decoder)) => {
+                let kept = escapes.strip_next(chunk).collect::<Vec<_>>().concat();
+                let mut text = String::with_capacity(decoder.max_utf8_buffer_length(kept.len()).unwrap_or_default());
+                let _fits = decoder.decode_to_string(&kept, &mut text, false);
+                // Progress bars need their carriage returns.
+                self.to.write_all(text.split('\r').map(plain).collect::<Vec<_>>().join("\r").as_bytes())?;
+            }
+        }
+        self.to.flush()
+    }
 }
 
 pub fn json(value: &impl Serialize) -> anyhow::Result<()> {
@@ -25,7 +55,8 @@ pub fn json(value: &impl Serialize) -> anyhow::Result<()> {
 
 /// Other people's text, with nothing in it that a terminal would act on.
 pub fn plain(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() && c != '\n' && c != '\t' { '\u{fffd}' } else { c }).collect()
+    let reorders = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars().map(|c| if c.is_control() && c != '\n' && c != '\t' || reorders(c) { '\u{fffd}' } else { c }).collect()
 }
 
 /// `if_empty` goes to stderr in place of a table without rows.
@@ -54,9 +85,12 @@ pub fn fields<'a>(fields: impl Iterator<Item = (&'a str, Option<String>)>) -> an
 }
 
 /// An agent's reply: text as text, and any other JSON as it is.
-pub fn reply(json: &RawValue) -> anyhow::Result<()> {
+pub fn reply(json: &RawValue, encoding: Option<ReplyEncoding>) -> anyhow::Result<()> {
+    if encoding.is_some() {
+        eprintln!("The reply is not text, so this is its base64. `reach call --stream` writes the bytes.");
+    }
     match serde_json::from_str::<String>(json.get()) {
-        Ok(text) if io::stdout().is_terminal() => line(plain(text.trim_end())),
+        Ok(text) if io::stdout().is_terminal() => line(text.trim_end().replace("\r\n", "\n")),
         Ok(text) => line(text.strip_suffix('\n').unwrap_or(&text)),
         Err(_) => line(json),
     }

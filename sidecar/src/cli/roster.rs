@@ -2,13 +2,13 @@
 
 use std::{path::Path, sync::Arc, time::Duration};
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use foldhash::HashMap;
 use reach_schemas::{AgentId, ErrorCode, Manifest};
 use tokio::time::sleep;
 
 use crate::{
-    folders::{Found, Source, mark_of},
+    folders::{FOLDER_MARK, Found, PROJECT_MARK, Source, empty_file, mark_of},
     hosting::CommandAgent,
     sidecar::Sidecar,
     work::blocking,
@@ -34,11 +34,12 @@ where
     }
 
     /// Returns only if the first registration fails. After that, an agent whose files are broken stays as it was.
-    pub async fn follow(mut self, source: Source, first: Found) -> anyhow::Error {
+    pub async fn follow(mut self, mut source: Source, first: Found) -> anyhow::Error {
         if let Err(error) = self.apply(&first).await {
             return error;
         }
-        let (project, mut last) = (first.project.clone(), Ok(first));
+        source.is_project = Some(first.project.is_some());
+        let mut last = Ok(first);
         self.tell(last.iter().flat_map(|found| found.faults.clone()).collect());
         loop {
             sleep(READING_INTERVAL).await;
@@ -46,17 +47,13 @@ where
             let reading = blocking(move || source.read()).await.map_err(|error| format!("{error:#}"));
             if reading == last {
                 let faults = match &reading {
-                    // Its agents' ids and allow-lists would change with that.
-                    Ok(found) if found.project != project => {
-                        vec!["a change between an agent's folder and a project takes a restart".into()]
-                    }
                     Ok(found) => found
                         .faults
                         .iter()
                         .cloned()
                         .chain(self.apply(found).await.err().map(|error| format!("{error:#}")))
                         .collect(),
-                    Err(fault) => vec![fault.clone()],
+                    Err(fault) => vec![format!("{fault}; until that is mended, the agent stays as it was")],
                 };
                 self.tell(faults);
             }
@@ -90,13 +87,18 @@ where
 
     async fn serve(&mut self, written: &Manifest, folder: Option<&Path>, project: Option<&str>) -> anyhow::Result<()> {
         let (id, mut manifest) = (&written.agent.id, written.clone());
-        if folder.is_some() && !self.served.contains_key(id) {
-            let is_namesake =
-                self.sidecar.live_manifests(id).await.iter().any(|other| mark_of(other) != mark_of(written));
-            ensure!(
-                !is_namesake,
-                "another agent is on the mesh as \"{id}\", and the two would share their calls: give this one another --name"
-            );
+        match (folder, self.served.get(id)) {
+            (Some(_), None) => self.refuse_namesakes(written, project).await?,
+            (Some(folder), Some(before)) => {
+                let lists = |manifest: &Manifest| {
+                    let own = manifest.capabilities.iter().filter_map(|each| each.callers.clone());
+                    (manifest.allow_scope.clone(), own.collect::<Vec<_>>())
+                };
+                if let Some(file) = empty_file(folder).filter(|_| lists(before) != lists(written)) {
+                    bail!("{} is empty, so the rules of \"{id}\" stay as they were", file.display());
+                }
+            }
+            (None, _) => {}
         }
         let command = (self.equip)(&mut manifest, folder, project).await?;
         while let Err(error) = self.sidecar.host(manifest.clone(), command.clone()).await {
@@ -105,5 +107,20 @@ where
         }
         self.served.insert(id.clone(), written.clone());
         Ok(())
+    }
+
+    async fn refuse_namesakes(&self, ours: &Manifest, project: Option<&str>) -> anyhow::Result<()> {
+        let is_namesake = |other: &Manifest| {
+            let differs = |kind| mark_of(other, kind) != mark_of(ours, kind);
+            let their_project = mark_of(other, PROJECT_MARK).and(other.agent.id.as_str().split('.').next());
+            other.agent.id == ours.agent.id && differs(FOLDER_MARK)
+                || project.is_some() && their_project == project && differs(PROJECT_MARK)
+        };
+        match self.sidecar.find_live(is_namesake).await {
+            Some(other) => bail!(
+                "another folder is on the mesh as \"{other}\", and the two would mix their calls: give this one another --name"
+            ),
+            None => Ok(()),
+        }
     }
 }

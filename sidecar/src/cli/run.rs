@@ -30,6 +30,7 @@ use crate::{
     host::{self, Child},
     hosting::CommandAgent,
     retry::Backoff,
+    secret::Secret,
     sidecar::Sidecar,
 };
 
@@ -44,7 +45,7 @@ pub struct Run {
     /// A JSON or YAML manifest, whose endpoint may be left out or be only a path; an agent's folder; or with --exec a project of such folders
     #[arg(value_name = "MANIFEST_OR_FOLDER")]
     path: PathBuf,
-    /// The agent's command. It gets REACH_URL, REACH_TOKEN, REACH_AGENT_ID and, without --exec, PORT (also as {port} here)
+    /// The agent's command. It gets REACH_URL, REACH_TOKEN, REACH_AGENT_ID and, without --exec, REACH_AGENT_SECRET and PORT (also as {port} here)
     #[arg(last = true, required = true, value_name = "CMD")]
     command: Vec<String>,
     /// The command is no server: run it for each call, with the payload on stdin and the reply on stdout
@@ -84,7 +85,8 @@ impl Launchpad<'_> {
 
 impl Run {
     pub async fn run(self, place: &Place) -> anyhow::Result<ExitCode> {
-        let source = Source { path: self.path.clone(), name: self.name.clone(), are_commands: self.exec };
+        let source =
+            Source { path: self.path.clone(), name: self.name.clone(), are_commands: self.exec, is_project: None };
         let (found, prepared) = (source.read()?, self.sidecar.prepare("127.0.0.1:0")?);
         ensure!(!found.agents.is_empty(), "{}", found.faults.join("; "));
         ensure!(
@@ -125,13 +127,13 @@ impl Run {
         let mut commands = HashMap::<AgentId, Arc<CommandAgent>>::default();
         let equip = async |manifest: &mut Manifest, folder: Option<&Path>, project: Option<&str>| {
             let id = &manifest.agent.id;
-            if !commands.contains_key(id) {
-                let folder = std::path::absolute(folder.unwrap_or(".".as_ref()))?;
+            let (is_own_folder, folder) = (folder.is_some(), std::path::absolute(folder.unwrap_or(".".as_ref()))?);
+            if commands.get(id).is_none_or(|command| command.folder != folder) {
                 let mut env = launchpad.environment(id).await?;
                 env.extend(project.map(|project| ("REACH_PROJECT".into(), project.into())));
                 let words =
                     [locate(&self.command[0], &folder)?].into_iter().chain(self.command[1..].iter().map(Into::into));
-                commands.insert(id.clone(), CommandAgent::new(id.clone(), words.collect(), folder, env));
+                commands.insert(id.clone(), CommandAgent::new(id.clone(), words.collect(), folder, is_own_folder, env));
             }
             Ok(commands.get(id).cloned())
         };
@@ -152,14 +154,17 @@ impl Run {
         let mut command = Command::new(&self.command[0]);
         command.args(self.command[1..].iter().map(|argument| argument.replace("{port}", &port))).stdin(Stdio::null());
         command.env_clear().envs(launchpad.environment(&first.id).await?).env("PORT", &port);
+        let secret = first.secret.clone().unwrap_or_else(|| Secret::generate("").expose().into());
+        command.env("REACH_AGENT_SECRET", &secret);
         let server =
             server.insert(Child::spawn(&mut command).with_context(|| format!("cannot start {:?}", self.command[0]))?);
         let equip = async |manifest: &mut Manifest, _: Option<&Path>, _: Option<&str>| {
             ensure!(
-                (&manifest.agent.id, &manifest.agent.endpoint) == (&first.id, &first.endpoint),
-                "a new id or endpoint takes a restart"
+                (&manifest.agent.id, &manifest.agent.endpoint, &manifest.agent.secret)
+                    == (&first.id, &first.endpoint, &first.secret),
+                "a new id, endpoint or secret takes a restart"
             );
-            manifest.agent.endpoint = Some(endpoint.to_string());
+            (manifest.agent.endpoint, manifest.agent.secret) = (Some(endpoint.to_string()), Some(secret.clone()));
             Ok(None)
         };
         let registering = async {

@@ -133,7 +133,7 @@ fn print_task(task: &TaskView) -> anyhow::Result<()> {
 fn print_outcome(task: &TaskView, as_json: bool) -> anyhow::Result<ExitCode> {
     match (&task.reply, &task.error) {
         _ if as_json => output::json(task)?,
-        (Some(reply), _) => output::reply(reply)?,
+        (Some(reply), _) => output::reply(reply, task.reply_encoding)?,
         (None, Some(error)) => return Err(reach_client::Error::Refused(error.clone()).into()),
         (None, None) => anyhow::bail!("the task is still {}", task.status.as_str()),
     }

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     bus::{BusError, Line, Switchboard},
     busy_poll::BusyPoll,
-    call::{Answer, Body, Payload, Room},
+    call::{Answer, Body, PAYLOADS, Payload},
     ranking::Figures,
 };
 
@@ -85,13 +85,13 @@ async fn receive_payload(
     if start.len() as u64 == head.length && !was_held_up {
         return Ok(start);
     }
-    let room = channel.attend(pin!(Room::for_payload(head.length as usize))).await??;
+    let room = channel.attend(pin!(PAYLOADS.room_for(head.length as usize))).await??;
     let mut payload = Vec::with_capacity(head.length as usize);
     payload.extend_from_slice(&start);
     loop {
         match channel.receive_chunk().await {
             Ok(Some(chunk)) => payload.extend_from_slice(&chunk),
-            Ok(None) => return Ok(room.holding(payload.into())),
+            Ok(None) => return Ok(room.holding(payload)),
             Err(Break::Garbled) => {
                 return Err(ErrorCode::AgentUnreachable.because("part of the call was lost on the way").into());
             }

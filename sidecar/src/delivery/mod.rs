@@ -86,6 +86,7 @@ pub struct Passage<'a> {
 /// How far a delivery got, which decides what its timeout means.
 #[derive(Clone, Copy)]
 enum Stage {
+    Checking,
     InLine,
     Connecting,
     Sent,
@@ -152,7 +153,8 @@ impl Delivery {
         let admitting = async {
             capability = screen(&setup.manifest, parcel.capability, parcel.envelope, parcel.payload)?;
             let passage = Passage { resident: &resident, setup: &setup, capability };
-            passage.admit(parcel.envelope, parcel.payload).await.map(|()| passage)
+            let checked = timeout_at(parcel.deadline, passage.admit(parcel.envelope, parcel.payload)).await;
+            checked.unwrap_or_else(|_| Err(too_late(parcel.agent, Stage::Checking))).map(|()| passage)
         };
         match (admitting.await, parcel.terms) {
             (Ok(passage), None) => self.hand_over(parcel, passage).await.map(Response::Answer),
@@ -181,7 +183,7 @@ impl Delivery {
         let name = capability.map(|capability| &capability.name);
         let (mut visit, mut stage) = (Visit::new(self, parcel.seat(name)), Stage::InLine);
         let delivering = async {
-            let slot = setup.slots.take(parcel.agent).await?;
+            let slot = setup.slots.take(parcel.agent, parcel.deadline).await?;
             stage = Stage::Connecting;
             let connection = connect(resident, setup, capability).await?;
             stage = Stage::Sent;
@@ -219,6 +221,7 @@ fn too_late(agent: &AgentId, stage: Stage) -> Error {
         ErrorCode::DeadlineExceeded.because(format!("Agent \"{agent}\" {what}. Raise `timeout` to wait longer."))
     };
     match stage {
+        Stage::Checking => timed_out("never got the call: its input_schema takes too long to check"),
         Stage::InLine => timed_out("had no free slot before the timeout, so it never got the call"),
         Stage::Connecting => ErrorCode::AgentUnreachable.because("its endpoint accepted no connection in time"),
         Stage::Sent => timed_out("got the call but did not finish before the timeout").delivered(Delivered::Yes),

@@ -12,7 +12,7 @@ use tokio::{
 use super::Dispatcher;
 use crate::{
     bus::{BusError, Puller, Ticket},
-    call::Payload,
+    call::{PAYLOADS, Payload},
     delivery::{Passage, Run, connect, run_timeout, screen},
     hosting::Resident,
     registry::Presence,
@@ -209,7 +209,7 @@ impl Dispatcher {
 
     pub(super) async fn payload_of(&self, task: &Task) -> Result<Bytes> {
         match &task.payload {
-            Some(content) => self.router.tasks.read(task.id(), content).await,
+            Some(content) => self.router.tasks.read(task.id(), content, &PAYLOADS).await,
             None => Err(ErrorCode::ResultLost
                 .because("There was no room to keep the payload. Send the call again with a new request_id.")),
         }

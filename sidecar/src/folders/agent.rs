@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{anyhow, ensure};
 use reach_schemas::{AllowScope, as_name, strict};
 use serde_json::{Value, json};
 
@@ -26,6 +26,7 @@ fn instructions(folder: &Path) -> Option<PathBuf> {
 /// A folder may also be a skill itself.
 fn skill_files(folder: &Path) -> Vec<PathBuf> {
     let skills = fs::read_dir(folder.join("skills")).into_iter().flatten().flatten().map(|entry| entry.path());
+    let skills = skills.filter(|skill| !super::is_hidden(skill));
     let mut files: Vec<_> =
         skills.chain([folder.into()]).map(|skill| skill.join(SKILL_FILE)).filter(|file| file.exists()).collect();
     files.sort();
@@ -33,7 +34,19 @@ fn skill_files(folder: &Path) -> Vec<PathBuf> {
 }
 
 pub fn is_agent(folder: &Path) -> bool {
-    instructions(folder).is_some() || !skill_files(folder).is_empty()
+    instructions(folder).is_some() || has_skills(folder)
+}
+
+pub fn has_skills(folder: &Path) -> bool {
+    !skill_files(folder).is_empty()
+}
+
+/// Such as a save that failed leaves behind.
+pub fn empty_file(folder: &Path) -> Option<PathBuf> {
+    instructions(folder)
+        .into_iter()
+        .chain(skill_files(folder))
+        .find(|file| file.metadata().is_ok_and(|file| file.len() == 0))
 }
 
 fn read(file: &Path) -> anyhow::Result<FrontMatter> {
@@ -70,7 +83,7 @@ fn capability(file: &Path) -> anyhow::Result<Value> {
 /// As a manifest's JSON. A skill that cannot be read is left out, and noted in `faults`.
 pub fn describe(folder: &Path, id: &str, faults: &mut Vec<String>) -> anyhow::Result<Value> {
     let own = instructions(folder).as_deref().map(read).transpose()?.unwrap_or_default();
-    let (files, mut capabilities) = (skill_files(folder), Vec::<Value>::new());
+    let (files, mut capabilities, mut broken) = (skill_files(folder), Vec::<Value>::new(), Vec::new());
     for file in &files {
         match capability(file) {
             Ok(skill) if capabilities.iter().any(|known| known["name"] == skill["name"]) => {
@@ -81,14 +94,15 @@ pub fn describe(folder: &Path, id: &str, faults: &mut Vec<String>) -> anyhow::Re
                 ));
             }
             Ok(skill) => capabilities.push(skill),
-            Err(fault) => faults.push(format!("{fault:#}; the skill is left out")),
+            Err(fault) => broken.push(format!("{fault:#}")),
         }
     }
     if files.is_empty() {
         capabilities.push(json!({"name": super::name_of(folder), "description": own.description}));
     }
     // Without any capability it could still be called by its id, around the rules of its skills.
-    capabilities.first().with_context(|| format!("{} has no skill that can be read", folder.display()))?;
+    ensure!(!capabilities.is_empty(), "{} has no skill that can be read: {}", folder.display(), broken.join("; "));
+    faults.extend(broken.iter().map(|fault| format!("{fault}; the skill is left out")));
     let agent = json!({"id": id, "name": own.name.unwrap_or(super::name_of(folder)), "description": own.description});
     let mut manifest =
         json!({"agent": agent, "capabilities": capabilities, "allow_scope": own.allow_scope.unwrap_or(json!({}))});

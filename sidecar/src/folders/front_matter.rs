@@ -1,10 +1,13 @@
 //! What the top of a Markdown file says about an agent or a skill. Other tools' keys there are ignored.
 
+use std::collections::HashSet;
+
 use serde::Deserialize;
 use serde_json::Value;
 
 use crate::document::from_yaml;
 
+const OUR_KEYS: [&str; 3] = ["name", "description", "allow_scope"];
 const LONGEST_OPENING: usize = 300;
 
 #[derive(Debug, Default, Deserialize)]
@@ -32,7 +35,7 @@ fn scope_key(line: &str) -> Option<&str> {
 impl FrontMatter {
     /// An error names its line.
     pub fn read(text: &str) -> Result<Self, String> {
-        let lines: Vec<_> = text.lines().collect();
+        let lines: Vec<_> = text.lines().flat_map(|line| line.split('\r')).collect();
         let is_fence = |line: &&str| line.trim_end() == "---";
         let opening = lines.iter().position(|line| !line.trim().is_empty()).filter(|first| is_fence(&lines[*first]));
         let (mut fields, body) =
@@ -45,11 +48,10 @@ impl FrontMatter {
                 }
                 None => (Self::default(), &lines[..]),
             };
-        if fields.allow_scope.is_none()
-            && opening.is_none()
-            && let Some(stray) = lines.iter().position(|line| line.starts_with("allow_scope:"))
-        {
-            return Err(format!("allow_scope at line {} counts only between --- lines at the very top", stray + 1));
+        let is_stray = |line: &&str| !line.starts_with([' ', '\t']) && scope_key(line).is_some();
+        if let (None, Some(stray)) = (&fields.allow_scope, body.iter().position(is_stray)) {
+            let line = lines.len() - body.len() + stray + 1;
+            return Err(format!("allow_scope at line {line} counts only between --- lines at the very top"));
         }
         let filled = |text: Option<String>| text.map(|text| text.trim().to_owned()).filter(|text| !text.is_empty());
         (fields.name, fields.description) =
@@ -66,8 +68,16 @@ impl FrontMatter {
         if let Some((index, key)) = misplaced {
             return Err(format!("{:?} at line {} must be allow_scope, not indented", key.trim(), start + index + 1));
         }
-        let entries = lines.chunk_by(|_, next| next.is_empty() || next.starts_with([' ', '\t', '-']));
-        let yaml: String = std::iter::once("\n".repeat(start)).chain(entries.map(with_quotes_if_needed)).collect();
+        if let Some(index) = lines.iter().position(|line| line.starts_with("callers:")) {
+            return Err(format!("callers at line {} must be indented, below allow_scope", start + index + 1));
+        }
+        let mut foreign_keys = HashSet::new();
+        let entries = lines.chunk_by(|_, next| next.is_empty() || next.starts_with([' ', '\t', '-'])).map(|entry| {
+            let key = entry[0].split_once(':').map(|(key, _)| key).filter(|key| !OUR_KEYS.contains(key));
+            let is_repeat = key.is_some_and(|key| !foreign_keys.insert(key));
+            if is_repeat { "\n".repeat(entry.len()) } else { with_quotes_if_needed(entry) }
+        });
+        let yaml: String = std::iter::once("\n".repeat(start)).chain(entries).collect();
         Ok(from_yaml::<Option<Self>>(&yaml)?.unwrap_or_default())
     }
 }
@@ -84,10 +94,22 @@ fn with_quotes_if_needed(entry: &[&str]) -> String {
     let is_unclosed = [('[', ']'), ('{', '}'), ('"', '"'), ('\'', '\'')]
         .iter()
         .any(|(open, close)| value.strip_prefix(*open).is_some_and(|rest| !rest.contains(*close)));
-    match is_unclosed || from_yaml::<serde::de::IgnoredAny>(&written).is_ok() {
+    let is_yaml = match OUR_KEYS.contains(&key) {
+        // YAML would end "Fixes bug #12" at the `#`.
+        true => {
+            from_yaml::<FrontMatter>(&written).is_ok()
+                && (value.starts_with(['"', '\'', '|', '>']) || !has_hash_word(&value))
+        }
+        false => from_yaml::<serde::de::IgnoredAny>(&written).is_ok(),
+    };
+    match is_unclosed || is_yaml {
         true => written,
         false => format!("{key}: {}{}", Value::from(value), "\n".repeat(entry.len())),
     }
+}
+
+fn has_hash_word(text: &str) -> bool {
+    text.split(' ').any(|word| word.len() > 1 && word.starts_with('#'))
 }
 
 fn first_paragraph(body: &[&str]) -> String {

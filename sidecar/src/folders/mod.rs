@@ -8,6 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+pub use agent::empty_file;
 use anyhow::{Context, anyhow, ensure};
 use reach_schemas::{AgentId, CallerPattern, MAX_MANIFEST, Manifest, Seconds, as_name};
 use serde_json::{Value, json};
@@ -20,8 +21,9 @@ use crate::{
 
 const COMMAND_TIMEOUT: Seconds = Seconds::new(86_400);
 
-/// The key of `metadata` that tells one folder from another of the same name.
-const FOLDER_MARK: &str = "folder";
+/// The keys of `metadata` that tell one folder from another of the same name.
+pub const FOLDER_MARK: &str = "folder";
+pub const PROJECT_MARK: &str = "project";
 
 #[derive(Clone)]
 pub struct Source {
@@ -30,6 +32,8 @@ pub struct Source {
     pub name: Option<AgentId>,
     /// Its agents are commands, which get stricter defaults.
     pub are_commands: bool,
+    /// As found at the start. Ids and allow-lists depend on it, so a new subfolder must not change it.
+    pub is_project: Option<bool>,
 }
 
 #[derive(Default, PartialEq)]
@@ -47,9 +51,17 @@ fn name_of(folder: &Path) -> String {
     as_name(&folder.file_name().unwrap_or_default().to_string_lossy()).replace('.', "-")
 }
 
-/// Equal for the manifests of one folder on one machine.
-pub fn mark_of(manifest: &Manifest) -> Option<&Value> {
-    manifest.agent.metadata.as_ref()?.get(FOLDER_MARK)
+fn is_hidden(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+}
+
+/// Equal for one folder on one machine.
+fn mark(folder: &Path) -> Value {
+    format!("{:016x}", digest(&[host::name().as_bytes(), folder.as_os_str().as_encoded_bytes()]) as u64).into()
+}
+
+pub fn mark_of<'m>(manifest: &'m Manifest, kind: &str) -> Option<&'m Value> {
+    manifest.agent.metadata.as_ref()?.get(kind)
 }
 
 pub fn invalid(path: &Path, cause: String) -> anyhow::Error {
@@ -62,7 +74,7 @@ pub fn read_document(path: &Path) -> anyhow::Result<Value> {
         return Ok(json!({"a2a_card": url}));
     }
     if path.is_dir() {
-        let found = Source { path: path.into(), name: None, are_commands: false }.read()?;
+        let found = Source { path: path.into(), name: None, are_commands: false, is_project: None }.read()?;
         found.faults.iter().for_each(|fault| tracing::warn!("{fault}"));
         ensure!(found.project.is_none(), "{} is a project of several agents: name one of its folders", path.display());
         return Ok(serde_json::to_value(&found.agents[0].0)?);
@@ -79,30 +91,28 @@ impl Source {
         }
         let root = self.path.canonicalize()?;
         let name = self.name.as_ref().map_or_else(|| name_of(&root), |name| name.as_str().replace('.', "-"));
-        let is_member = |folder: &PathBuf| {
-            folder.file_name().is_some_and(|name| name != "skills" && !name.as_encoded_bytes().starts_with(b"."))
-                && agent::is_agent(folder)
-        };
+        let is_member = |folder: &PathBuf| !folder.ends_with("skills") && !is_hidden(folder) && agent::is_agent(folder);
         let entries = fs::read_dir(&root).with_context(|| format!("cannot read {}", root.display()))?;
         let mut members: Vec<_> = entries.flatten().map(|entry| entry.path()).filter(is_member).collect();
         members.sort();
         let mut found = Found::default();
-        if members.is_empty() || !self.are_commands && agent::is_agent(&root) {
+        let has_soul = |folder: &PathBuf| folder.join(agent::INSTRUCTION_FILES[0]).exists();
+        // A cloned repository or a folder of notes often has an instruction file too.
+        let is_one_agent = members.is_empty()
+            || !self.are_commands && agent::is_agent(&root)
+            || (agent::has_skills(&root) || has_soul(&root)) && !members.iter().any(has_soul);
+        if !self.is_project.unwrap_or(!is_one_agent) {
             let files = agent::INSTRUCTION_FILES.join(", ");
             ensure!(
                 agent::is_agent(&root),
                 "{} is no agent's folder: it has none of {files} or skills/*/SKILL.md",
                 root.display()
             );
-            let described = self.describe(&root, &name, "*", &[], &mut found.faults);
-            found.agents.push((
-                described.map_err(|fault| anyhow!([&found.faults[..], &[format!("{fault:#}")]].concat().join("; ")))?,
-                Some(root),
-            ));
+            found.agents.push((self.describe(&root, &name, "*", &[], &mut found.faults)?, Some(root)));
             return Ok(found);
         }
         // At a project's top, the other instruction files are what its agents have in common.
-        members.extend(Some(root.clone()).filter(|root| root.join(agent::INSTRUCTION_FILES[0]).exists()));
+        members.extend(Some(root.clone()).filter(has_soul));
         let siblings: Vec<_> = members.iter().map(|folder| name_of(folder)).collect();
         for (index, folder) in members.into_iter().enumerate() {
             let id = format!("{name}.{}", siblings[index]);
@@ -111,7 +121,10 @@ impl Source {
                 false => self.describe(&folder, &id, &format!("{name}.*"), &siblings, &mut found.faults),
             };
             match described {
-                Ok(manifest) => found.agents.push((manifest, Some(folder))),
+                Ok(mut manifest) => {
+                    manifest.agent.metadata.get_or_insert_default()[PROJECT_MARK] = mark(&root);
+                    found.agents.push((manifest, Some(folder)));
+                }
                 Err(fault) => {
                     found.faults.push(format!("{fault:#}"));
                     found.broken.push(id);
@@ -150,8 +163,7 @@ impl Source {
         };
         qualify(&mut document["allow_scope"]);
         document["capabilities"].as_array_mut().into_iter().flatten().for_each(qualify);
-        let mark = digest(&[host::name().as_bytes(), folder.as_os_str().as_encoded_bytes()]) as u64;
-        document["agent"]["metadata"] = json!({FOLDER_MARK: format!("{mark:016x}")});
+        document["agent"]["metadata"] = json!({FOLDER_MARK: mark(folder)});
         self.complete(document, callers).map_err(|cause| anyhow!("{}: {cause}", folder.display()))
     }
 

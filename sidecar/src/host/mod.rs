@@ -65,3 +65,7 @@ pub fn raise_open_file_limit() {
         let _ = setrlimit(Resource::Nofile, Rlimit { current: wanted, maximum });
     }
 }
+
+pub fn open_file_limit() -> usize {
+    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
+}

@@ -1,6 +1,7 @@
 //! An agent that speaks A2A: its manifest from its card, and a call to it as a message.
 
 use std::{
+    collections::BTreeMap,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -18,7 +19,7 @@ use futures_util::{
 use http::{HeaderMap, HeaderValue, Method, Request, header, request::Parts};
 use http_body_util::{BodyExt, Full, Limited};
 use reach_schemas::{AgentId, Delivered, Error, ErrorCode, Result, as_name, strict::quoted};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
 use tokio::time::{sleep, timeout};
 use url::Url;
@@ -28,13 +29,16 @@ use crate::{
     access::Provenance,
     call::{
         Answer, AnswerHead, Body,
-        a2a::{EVENTS_TYPE, MESSAGE_TYPE, Progress},
+        a2a::{CancelOrder, EVENTS_TYPE, MESSAGE_TYPE, Progress, SKILL_KEYS},
         agent_error,
     },
     retry::Backoff,
     stored::to_json,
     work::sized_work,
 };
+
+/// The key of a manifest's `metadata` for [`A2aAgent::skill_ids`].
+pub const SKILL_IDS: &str = "a2a_skill_ids";
 
 const CARD_PATH: &str = ".well-known/agent-card.json";
 const LARGEST_CARD: usize = 1 << 20;
@@ -63,7 +67,7 @@ impl Hosting {
         if !url.path().ends_with(".json") {
             url.set_path(&format!("{}/{CARD_PATH}", url.path().trim_end_matches('/')));
         }
-        let endpoint = Endpoint::new(url.clone(), from, self.policy.clone()).map_err(|cause| unusable(&cause))?;
+        let endpoint = Endpoint::new(url.clone(), None, from, self.policy.clone()).map_err(|cause| unusable(&cause))?;
         let fetching = async {
             let (head, body) = endpoint.connect().await?.send(Request::default()).await?.into_parts();
             let body = Limited::new(body, LARGEST_CARD).collect().await.map_err(|cause| unusable(&cause))?.to_bytes();
@@ -89,6 +93,12 @@ impl Hosting {
         let agent = if is_full_form { &mut document["agent"] } else { &mut document };
         if agent.get("endpoint").is_none() {
             agent["endpoint"] = interface(&card, &url).map_err(|cause| unusable(&cause))?.as_str().into();
+        }
+        let renamed =
+            card.skills.iter().map(|skill| (as_name(&skill.id), skill.id.as_str())).filter(|(name, id)| name != id);
+        let skill_ids: BTreeMap<_, _> = renamed.collect();
+        if !skill_ids.is_empty() && (agent["metadata"].is_null() || agent["metadata"].is_object()) {
+            agent["metadata"][SKILL_IDS] = json!(skill_ids);
         }
         let id = agent.get("name").cloned().unwrap_or(as_name(&card.name).into());
         for (field, value) in [
@@ -126,6 +136,8 @@ pub struct A2aAgent {
     pub id: AgentId,
     pub endpoint: Arc<Endpoint>,
     pub authorization: Option<HeaderValue>,
+    /// Its own ids for the skills that have other names here.
+    pub skill_ids: Value,
     /// Until it has said otherwise.
     pub streams: AtomicBool,
 }
@@ -150,43 +162,44 @@ fn head(status: u16, content_type: &str) -> AnswerHead {
     AnswerHead { status, content_type: Some(content_type.into()), retry_after: None }
 }
 
+#[derive(Default, Deserialize)]
+struct Written<'a> {
+    #[serde(borrow)]
+    message: Option<BTreeMap<String, &'a RawValue>>,
+}
+
 /// A payload as a message: text as text, other JSON as data, and anything else as a file. `{"message": …}` is one already.
 /// Also returns the id that it came with.
-fn message_of(headers: &HeaderMap, payload: &[u8]) -> (Vec<u8>, Value) {
-    #[derive(Serialize)]
-    struct Data<'a> {
-        data: &'a RawValue,
-    }
-
+fn message_of(headers: &HeaderMap, skill: Option<&str>, payload: &[u8]) -> (Vec<u8>, Value) {
     let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
-    let mut message = json!({"role": "ROLE_USER", "metadata": {"skill": text("reach-capability")}});
     let json = serde_json::from_slice::<&RawValue>(payload)
         .ok()
         .filter(|_| !text("content-type").is_some_and(|label| label.starts_with("text/")));
-    let given = json
-        .filter(|json| json.get().contains("\"parts\""))
-        .and_then(|json| serde_json::from_str::<Value>(json.get()).ok());
-    let part = match (
-        given.as_ref().and_then(|given| given["message"].as_object().filter(|fields| fields.contains_key("parts"))),
-        json,
-    ) {
-        (Some(fields), _) => {
-            fields.iter().for_each(|(name, value)| message[name] = value.clone());
-            None
-        }
-        (None, Some(json)) if json.get().starts_with('"') => {
-            Some([b"{\"text\":", json.get().as_bytes(), b"}"].concat())
-        }
-        (None, Some(data)) => Some(to_json(&Data { data })),
-        (None, None) => Some(to_json(&match str::from_utf8(payload) {
-            Ok(text) => json!({"text": text}),
-            Err(_) => json!({"raw": BASE64_STANDARD.encode(payload), "mediaType": text("content-type")}),
-        })),
+    let written = json.filter(|json| json.get().starts_with('{') && json.get().contains("\"parts\""));
+    let written: Written<'_> = written.and_then(|json| serde_json::from_str(json.get()).ok()).unwrap_or_default();
+    let mut given = written.message.filter(|fields| fields.contains_key("parts")).unwrap_or_default();
+    // As they were written, so that numbers keep their digits.
+    let parts = match (given.remove("parts"), json) {
+        (Some(parts), _) => parts.get().into(),
+        (None, Some(json)) if json.get().starts_with('"') => format!("[{{\"text\":{json}}}]"),
+        (None, Some(json)) => format!("[{{\"data\":{json}}}]"),
+        (None, None) => match str::from_utf8(payload) {
+            Ok(text) => json!([{"text": text}]).to_string(),
+            Err(_) => json!([{"raw": BASE64_STANDARD.encode(payload), "mediaType": text("content-type")}]).to_string(),
+        },
     };
+    let mut message = json!({"role": "ROLE_USER"});
+    given.iter().for_each(|(name, value)| message[name] = serde_json::from_str(value.get()).unwrap_or_default());
+    // The caller must not name another skill than the one whose rules it has passed.
+    if let Some(skill) = skill {
+        let mut metadata = message["metadata"].as_object().cloned().unwrap_or_default();
+        metadata.retain(|key, _| !SKILL_KEYS.contains(&key.as_str()));
+        metadata.insert("skill".into(), skill.into());
+        message["metadata"] = metadata.into();
+    }
     // The same for each run of one call, and never the same for two senders.
     let their_id = std::mem::replace(&mut message["messageId"], text("idempotency-key").into());
-    let message = to_json(&message);
-    (part.map_or(message.clone(), |part| [b"{\"parts\":[", &part[..], b"],", &message[1..]].concat()), their_id)
+    ([b"{\"parts\":", parts.as_bytes(), b",", &to_json(&message)[1..]].concat(), their_id)
 }
 
 impl A2aAgent {
@@ -194,15 +207,22 @@ impl A2aAgent {
     pub async fn answer(self: Arc<Self>, connection: Connection, request: Request<Bytes>) -> Result<Answer> {
         let (Parts { mut headers, .. }, payload) = request.into_parts();
         let wants_events = headers.get(header::CONTENT_TYPE).is_some_and(|label| label == MESSAGE_TYPE);
+        let to_cancel = serde_json::from_slice::<CancelOrder>(&payload).ok().filter(|_| wants_events);
+        let capability = headers.get("reach-capability").and_then(|name| name.to_str().ok());
+        let skill = capability.map(|name| self.skill_ids[name].as_str().unwrap_or(name).to_owned());
         let for_message = headers.clone();
-        let (message, their_id) = sized_work(payload.len(), move || message_of(&for_message, &payload)).await;
+        let (message, their_id) =
+            sized_work(payload.len(), move || message_of(&for_message, skill.as_deref(), &payload)).await;
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
         headers.insert("a2a-version", HeaderValue::from_static(a2a::VERSION));
         headers.extend(self.authorization.clone().map(|token| (header::AUTHORIZATION, token)));
         let pauses = Backoff::up_to(Duration::from_secs(2));
         let mut exchange =
             Exchange { agent: self, headers, events: stream::empty().boxed(), progress: Progress::default(), pauses };
-        let first = exchange.begin(connection, &message).await?;
+        let first = match to_cancel {
+            Some(order) => exchange.ask(Some(connection), methods::CANCEL_TASK, json!({"id": order.cancel})).await?,
+            None => exchange.begin(connection, &message).await?,
+        };
         if wants_events {
             let rest = stream::try_unfold(exchange, async |mut exchange| match exchange.next().await? {
                 None if exchange.progress.has_failed() => Err(exchange.failure()),
@@ -257,17 +277,22 @@ impl Exchange {
                 return self.take(event).map(Some);
             }
             sleep(self.pauses.next_delay()).await;
-            let params = to_json(&json!({"id": self.progress.task.id, "historyLength": 0}));
-            self.send(None, methods::GET_TASK, &params).await.map_err(|_| self.broken_off())?;
-            let polled = self.events.try_next().await?.ok_or_else(|| self.broken_off())?;
-            let before = self.progress.task.status.clone();
-            let event = self.take(polled.map(|task| json!({"task": task})))?;
-            self.events = stream::empty().boxed();
+            let (before, params) =
+                (self.progress.task.status.clone(), json!({"id": self.progress.task.id, "historyLength": 0}));
+            let event = self.ask(None, methods::GET_TASK, params).await?;
             if self.progress.task.status != before {
                 return Ok(Some(event));
             }
         }
         Ok(None)
+    }
+
+    /// For a method that answers with the task.
+    async fn ask(&mut self, connection: Option<Connection>, method: &str, params: Value) -> Result<Value> {
+        self.send(connection, method, &to_json(&params)).await.map_err(|_| self.broken_off())?;
+        let answer = self.events.try_next().await?.ok_or_else(|| self.broken_off())?;
+        self.events = stream::empty().boxed();
+        self.take(answer.map(|task| json!({"task": task})))
     }
 
     fn take(&mut self, event: Result<Value, JsonRpcError>) -> Result<Value> {

@@ -1,6 +1,13 @@
 //! An agent that is a command: one run for each call, with the payload on stdin and the reply on stdout.
 
-use std::{ffi::OsString, io, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    ffi::OsString,
+    fs::{File, TryLockError},
+    io,
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
@@ -11,13 +18,14 @@ use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::unix::pipe,
     task::JoinHandle,
-    time::{Instant, timeout_at},
+    time::{Instant, sleep, timeout_at},
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{
     call::{Answer, AnswerHead, Body, agent_error},
     host::{Finish, Plan, Streams},
+    retry::Backoff,
     work::sized_work,
 };
 
@@ -31,6 +39,8 @@ pub struct CommandAgent {
     id: AgentId,
     words: Vec<OsString>,
     pub folder: PathBuf,
+    /// Its runs lock the folder, which a second `reach run` may serve too.
+    is_own_folder: bool,
     env: Vec<(OsString, OsString)>,
     /// For each run: that it is to stop, and that its processes are gone.
     runs: Mutex<Vec<(CancellationToken, CancellationToken)>>,
@@ -44,8 +54,11 @@ struct Run {
     _stop: DropGuard,
 }
 
-fn head(status: u16) -> AnswerHead {
-    AnswerHead { status, content_type: Some("text/plain; charset=utf-8".into()), retry_after: None }
+/// `start` may end within a character.
+fn head(status: u16, start: &[u8]) -> AnswerHead {
+    let is_binary = str::from_utf8(start).is_err_and(|fault| fault.error_len().is_some());
+    let label = if is_binary { "application/octet-stream" } else { "text/plain; charset=utf-8" };
+    AnswerHead { status, content_type: Some(label.into()), retry_after: None }
 }
 
 fn lost(cause: impl std::fmt::Display) -> reach_schemas::Error {
@@ -63,8 +76,14 @@ fn variables(headers: &HeaderMap) -> impl Iterator<Item = (OsString, OsString)> 
 }
 
 impl CommandAgent {
-    pub fn new(id: AgentId, words: Vec<OsString>, folder: PathBuf, env: Vec<(OsString, OsString)>) -> Arc<Self> {
-        Arc::new(Self { id, words, folder, env, runs: Mutex::default() })
+    pub fn new(
+        id: AgentId,
+        words: Vec<OsString>,
+        folder: PathBuf,
+        is_own_folder: bool,
+        env: Vec<(OsString, OsString)>,
+    ) -> Arc<Self> {
+        Arc::new(Self { id, words, folder, is_own_folder, env, runs: Mutex::default() })
     }
 
     /// `request` is what an HTTP agent would get.
@@ -81,7 +100,7 @@ impl CommandAgent {
             serde_json::from_slice::<String>(&payload).ok().filter(|_| is_json).map_or(payload, Bytes::from)
         });
         let unstarted = |error| ErrorCode::AgentUnreachable.because(format!("its command cannot be started ({error})"));
-        let mut run = self.start(&headers, input.await).map_err(unstarted)?;
+        let mut run = self.start(&headers, input.await, self.lock_folder().await).map_err(unstarted)?;
 
         let mut start = Vec::with_capacity(4096);
         let mut is_over = run.stdout.read_buf(&mut start).await.map_err(lost)? == 0;
@@ -94,19 +113,29 @@ impl CommandAgent {
         }
         if is_over {
             let (status, body) = run.failure.await.map_err(lost)??.map_or((200, start.into()), |said| (500, said));
-            return Ok(Answer { head: head(status), body: Body::Whole(body) });
+            return Ok(Answer { head: head(status, &body), body: Body::Whole(body) });
         }
         let rest = stream::try_unfold((run, self.id.clone()), |(mut run, id)| async move {
             let mut chunk = Vec::with_capacity(64 << 10);
             if run.stdout.read_buf(&mut chunk).await.map_err(lost)? > 0 {
                 return Ok(Some((chunk.into(), (run, id))));
             }
-            run.failure.await.map_err(lost)??.map_or(Ok(None), |said| Err(agent_error(&id, &head(500), &said)))
+            run.failure.await.map_err(lost)??.map_or(Ok(None), |said| Err(agent_error(&id, &head(500, &said), &said)))
         });
-        Ok(Answer { head: head(200), body: Body::streamed(None, stream::iter([Ok(start.into())]).chain(rest)) })
+        Ok(Answer { head: head(200, &start), body: Body::streamed(None, stream::iter([Ok(start.into())]).chain(rest)) })
     }
 
-    fn start(&self, headers: &HeaderMap, input: Bytes) -> io::Result<Run> {
+    /// `None` also where the file system cannot lock a folder.
+    async fn lock_folder(&self) -> Option<File> {
+        let folder = File::open(&self.folder).ok().filter(|_| self.is_own_folder)?;
+        let mut backoff = Backoff::up_to(Duration::from_millis(200));
+        while let Err(TryLockError::WouldBlock) = folder.try_lock() {
+            sleep(backoff.next_delay()).await;
+        }
+        Some(folder)
+    }
+
+    fn start(&self, headers: &HeaderMap, input: Bytes, lock: Option<File>) -> io::Result<Run> {
         let (mut to_stdin, stdin) = pipe::pipe()?;
         let ((stdout, from_stdout), (stderr, mut from_stderr)) = (pipe::pipe()?, pipe::pipe()?);
         let streams = Streams {
@@ -128,7 +157,7 @@ impl CommandAgent {
         runs.push((stop.clone(), gone.clone()));
         let _stop = stop.clone().drop_guard();
         let failure = tokio::spawn(async move {
-            let _gone = gone.drop_guard();
+            let _held = (lock, gone.drop_guard());
             // A command need not read its input.
             let feeding = async move { to_stdin.write_all(&input).await };
             let listening = async {

@@ -8,7 +8,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderValue, Request, Response, Uri, header};
+use http::{HeaderName, HeaderValue, Request, Response, Uri, header};
 use http_body_util::Full;
 use hyper::{
     body::Incoming,
@@ -31,6 +31,7 @@ use crate::{
     host,
 };
 
+const SECRET: HeaderName = HeaderName::from_static("reach-secret");
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A close that races a write cannot be told from a crash, so connections are retired before servers do it.
@@ -42,6 +43,7 @@ pub struct Endpoint {
     url: Url,
     target: Uri,
     host: HeaderValue,
+    secret: Option<HeaderValue>,
     provenance: Provenance,
     policy: Arc<EndpointPolicy>,
     pool: Mutex<Pool>,
@@ -61,10 +63,15 @@ pub struct Connection {
 }
 
 impl Endpoint {
-    pub fn new(url: Url, provenance: Provenance, policy: Arc<EndpointPolicy>) -> Result<Arc<Self>, http::Error> {
+    pub fn new(
+        url: Url,
+        secret: Option<HeaderValue>,
+        provenance: Provenance,
+        policy: Arc<EndpointPolicy>,
+    ) -> Result<Arc<Self>, http::Error> {
         let target = url[Position::BeforePath..Position::AfterQuery].parse()?;
         let host = url[Position::BeforeHost..Position::AfterPort].parse()?;
-        Ok(Arc::new(Self { url, target, host, provenance, policy, pool: Mutex::default() }))
+        Ok(Arc::new(Self { url, target, host, secret, provenance, policy, pool: Mutex::default() }))
     }
 
     pub fn url(&self) -> &Url {
@@ -156,6 +163,7 @@ impl Connection {
     pub async fn send(&mut self, mut request: Request<Full<Bytes>>) -> Result<Response<Incoming>> {
         *request.uri_mut() = self.endpoint.target.clone();
         request.headers_mut().insert(header::HOST, self.endpoint.host.clone());
+        request.headers_mut().extend(self.endpoint.secret.clone().map(|secret| (SECRET, secret)));
         self.sender.try_send_request(request).await.map_err(|failure| match failure.message() {
             Some(_unsent) => ErrorCode::AgentUnreachable.because("it closed the connection before the call was sent"),
             None => connection_lost(failure.error(), Delivered::Unknown),

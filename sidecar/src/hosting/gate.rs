@@ -9,25 +9,34 @@ use std::{
 };
 
 use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter, clock::Clock};
+use parking_lot::Mutex;
 use reach_schemas::{AgentId, ErrorCode, RateLimit, Result, Seconds};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::Instant,
+};
 
 use crate::access::{Sender, Trust};
 
 /// Calls that may wait for a slot. Further ones are refused as `overloaded`.
 const LONGEST_LINE: usize = 1024;
 
+/// In a shorter line, the pace says too little.
+const LONG_LINE: usize = 8;
+
 pub struct Slots {
     pub limit: usize,
     free: Arc<Semaphore>,
     waiting: AtomicUsize,
+    /// How long the line has lately taken to move up by one place.
+    pace: Mutex<Duration>,
 }
 
 pub type Slot = OwnedSemaphorePermit;
 
 impl Slots {
     pub fn new(limit: usize) -> Self {
-        Self { limit, free: Arc::new(Semaphore::new(limit)), waiting: AtomicUsize::new(0) }
+        Self { limit, free: Arc::new(Semaphore::new(limit)), waiting: AtomicUsize::new(0), pace: Mutex::default() }
     }
 
     pub fn in_use(&self) -> usize {
@@ -44,7 +53,9 @@ impl Slots {
     }
 
     /// Waits in line for a slot, first come first served.
-    pub async fn take(&self, agent: &AgentId) -> Result<Slot> {
+    ///
+    /// A call that would get its slot too late is refused. Under overload, all would otherwise start with no time left.
+    pub async fn take(&self, agent: &AgentId, deadline: Instant) -> Result<Slot> {
         struct InLine<'a>(&'a AtomicUsize);
 
         impl Drop for InLine<'_> {
@@ -53,14 +64,23 @@ impl Slots {
             }
         }
 
-        let (ahead, _in_line) = (self.waiting.fetch_add(1, Relaxed), InLine(&self.waiting));
+        if let Some(slot) = self.try_take() {
+            return Ok(slot);
+        }
+        let (ahead, _in_line, since) = (self.waiting.fetch_add(1, Relaxed), InLine(&self.waiting), Instant::now());
+        // The wait, and twice the run.
+        let needed = self.pace.lock().saturating_mul((ahead + 2 * self.limit) as u32);
+        let is_in_time = ahead < LONG_LINE || needed < deadline.saturating_duration_since(since);
         if ahead < LONGEST_LINE
+            && is_in_time
             && let Some(slot) = self.take_patiently().await
         {
+            let mut pace = self.pace.lock();
+            *pace = (*pace * 3 + since.elapsed() / (ahead + 1) as u32) / 4;
             return Ok(slot);
         }
         let message = format!(
-            "Agent \"{agent}\" is at its max_concurrency of {}, with {LONGEST_LINE} calls waiting. Try again later.",
+            "Agent \"{agent}\" is at its max_concurrency of {}, with {ahead} calls waiting. Try again later.",
             self.limit
         );
         Err(ErrorCode::Overloaded.because(message).with(|facts| facts.retry_after = Some(Seconds::new(1))))

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use foldhash::HashMap;
-use http::Request;
+use http::{HeaderValue, Request};
 use percent_encoding::percent_decode_str;
 use reach_schemas::{Capability, CapabilityName, Error, ErrorCode, Manifest, Result};
 use tokio::time::timeout;
@@ -11,7 +11,7 @@ use url::Url;
 
 use super::{
     CommandAgent, Connection, Endpoint,
-    a2a::A2aAgent,
+    a2a::{A2aAgent, SKILL_IDS},
     gate::{Slots, Throttle},
 };
 use crate::{
@@ -63,6 +63,8 @@ impl Setup {
         policy: &Arc<EndpointPolicy>,
         command: Option<Arc<CommandAgent>>,
     ) -> Result<Self> {
+        let secret = manifest.agent.secret.as_deref().map(HeaderValue::from_str).transpose();
+        let secret = secret.map_err(|_| ErrorCode::BadManifest.because("secret cannot hold control characters."))?;
         let open = |field: &str, written: &str, base: Option<&Url>| {
             let base = base.filter(|_| written.starts_with('/'));
             let url = Url::options().base_url(base).parse(written).map_err(|cause| bad_url(field, cause))?;
@@ -72,7 +74,7 @@ impl Setup {
             if !url.username().is_empty() || url.password().is_some() {
                 return Err(bad_url(field, "it cannot hold a user name or password"));
             }
-            Endpoint::new(url, provenance, policy.clone()).map_err(|cause| bad_url(field, cause))
+            Endpoint::new(url, secret.clone(), provenance, policy.clone()).map_err(|cause| bad_url(field, cause))
         };
         let written = || manifest.agent.endpoint.as_deref().ok_or_else(|| bad_url("endpoint", "it is missing"));
         let endpoint = command.is_none().then(|| open("endpoint", written()?, None)).transpose()?;
@@ -100,10 +102,10 @@ impl Setup {
             })
         });
         let (authorization, id) = (authorization.transpose()?, manifest.agent.id.clone());
-        let a2a = endpoint
-            .clone()
-            .filter(|_| manifest.agent.a2a_card.is_some())
-            .map(|endpoint| Arc::new(A2aAgent { id, endpoint, authorization, streams: true.into() }));
+        let skill_ids = || manifest.agent.metadata.as_ref().map(|all| all[SKILL_IDS].clone()).unwrap_or_default();
+        let a2a = endpoint.clone().filter(|_| manifest.agent.a2a_card.is_some()).map(|endpoint| {
+            Arc::new(A2aAgent { id, endpoint, authorization, skill_ids: skill_ids(), streams: true.into() })
+        });
         let slots = Arc::new(Slots::new(manifest.agent.max_concurrency.get() as usize));
         let throttle = manifest.allow_scope.rate_limit.clone().and_then(Throttle::new).map(Arc::new);
         Ok(Self { manifest, endpoint, command, a2a, health, own_endpoints, schemas, slots, throttle })

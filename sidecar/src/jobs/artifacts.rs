@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{AT_ONCE, Job, Jobs, bundles::BATCH};
 use crate::{
     bus::BusError,
-    call::Body,
+    call::{ANSWERS, Body},
     ledger::{Blob, Purpose, insist},
     stored,
     work::sized_work,
@@ -113,7 +113,7 @@ impl Jobs {
         if let Some((_, index)) = self.last_indexes.lock().iter().find(|(known, _)| *known == blob) {
             return Ok(index.clone());
         }
-        let json = self.files.read(job.id, &blob).await?;
+        let json = self.files.read(job.id, &blob, &ANSWERS).await?;
         let index: Option<Index> = sized_work(json.len(), move || stored::decode(&json)).await;
         let index =
             index.ok_or_else(|| ErrorCode::ResultLost.because("A newer release stored this job's artifacts."))?;

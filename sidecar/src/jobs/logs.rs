@@ -34,7 +34,8 @@ impl Jobs {
         let heading = |index| {
             let values: Vec<_> =
                 job.request.combination(index).into_iter().map(|(name, value)| format!("{name}={}", value.0)).collect();
-            Some(format!("==> {index}: {} <==\n", values.join(" ")))
+            // As `tail` does it: the log before may not end in a newline.
+            Some(format!("{}==> {index}: {} <==\n", if index > 0 { "\n" } else { "" }, values.join(" ")))
         };
         let parts = match job.is_sweep() {
             true => job.member_ids().into_iter().enumerate().map(|(index, id)| (id, heading(index))).collect(),

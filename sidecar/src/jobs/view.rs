@@ -5,9 +5,12 @@ use std::sync::Arc;
 use reach_schemas::{AttemptView, EntryKind, ErrorCode, JobOutcome, JobType, JobView, Result, TaskStatus};
 
 use super::{Attempt, Demand, End, Job, Jobs, Offer, State, fit::why_it_waits};
-use crate::telemetry::{
-    Entry, Standing,
-    spans::{self, KeyValue, Span, SpanKind},
+use crate::{
+    call::ANSWERS,
+    telemetry::{
+        Entry, Standing,
+        spans::{self, KeyValue, Span, SpanKind},
+    },
 };
 
 impl Job {
@@ -128,7 +131,7 @@ impl Jobs {
         let mut view = job.summary(&workers);
         for (shown, attempt) in view.attempts.iter_mut().zip(&job.attempts) {
             if let Some(diff) = &attempt.diff {
-                shown.diff = Some(String::from_utf8_lossy(&self.files.read(job.id, diff).await?).into());
+                shown.diff = Some(String::from_utf8_lossy(&self.files.read(job.id, diff, &ANSWERS).await?).into());
             }
         }
         view.jobs = self.members(job).await?.iter().flatten().map(|member| member.summary(&workers)).collect();

@@ -11,7 +11,7 @@ use tokio::sync::Semaphore;
 use super::Bounded;
 use crate::{
     bus::{BusError, Feed, Store},
-    call::Body,
+    call::{Body, Budget},
 };
 
 /// Large, since a server that syncs every write takes as long for a small one.
@@ -105,8 +105,8 @@ impl Shelf {
         Body::streamed(Some(end - start), chunks)
     }
 
-    pub async fn read(&self, owner: TaskId, blob: &Blob) -> Result<Bytes> {
-        self.open(owner, blob, 0..blob.length).collect(usize::MAX, damaged).await
+    pub async fn read(&self, owner: TaskId, blob: &Blob, budget: &'static Budget) -> Result<Bytes> {
+        self.open(owner, blob, 0..blob.length).collect(budget, usize::MAX, damaged).await
     }
 }
 

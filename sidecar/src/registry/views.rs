@@ -65,7 +65,7 @@ impl Registry {
 
 fn public_manifest(manifest: &Manifest, with_rules: bool) -> Manifest {
     let mut public = manifest.clone();
-    (public.agent.endpoint, public.agent.health) = (None, None);
+    (public.agent.endpoint, public.agent.health, public.agent.secret) = (None, None, None);
     (public.agent.a2a_card, public.agent.a2a_token_variable) = (None, None);
     public.capabilities.retain(|capability| with_rules || manifest.allow_scope.exposes(&capability.name));
     for capability in &mut public.capabilities {

@@ -40,6 +40,7 @@ pub struct Journey {
     pub may_have_run: bool,
     /// It has been taken from its tree's budget.
     pub is_counted: bool,
+    pub wait: Option<super::waits::Wait>,
 }
 
 impl Journey {
@@ -63,6 +64,7 @@ impl Journey {
             is_addressed: false,
             refused_by: None,
             attempts: 0,
+            wait: None,
             attempt: None,
             news: None,
             last_setback: None,

@@ -4,12 +4,13 @@ mod choose;
 mod journey;
 mod recorded;
 mod remote;
+mod waits;
 
 use std::{sync::Arc, time::Duration};
 
 pub use choose::{Ask, Candidate, Choice};
 use journey::Journey;
-use reach_schemas::{AgentId, Delivered, Error, ErrorCode, ErrorType, Result, TraceId};
+use reach_schemas::{AgentId, AgentState, Delivered, Error, ErrorCode, ErrorType, Result, TraceId};
 use tokio::time::{Instant, sleep};
 
 use crate::{
@@ -44,6 +45,7 @@ pub struct Router {
     pub metrics: Arc<Metrics>,
     pub log: Arc<CallLog>,
     pub busy_poll: Arc<BusyPoll>,
+    pub waits: waits::Waits,
 }
 
 /// An answer, and where it came from.
@@ -151,6 +153,10 @@ impl Router {
                 }
                 Choice::Refuse(error) => return Err(Impasse { error, patience: Duration::ZERO }),
             };
+            journey.wait = self.wait_for(call, &candidate).map_err(|error| {
+                journey.address(&candidate);
+                Impasse { error, patience: Duration::ZERO }
+            })?;
             journey.begin_attempt(&candidate);
             match self.attempt(call, terms, &candidate, journey.deadline()).await {
                 Ok((response, news)) => {
@@ -173,6 +179,18 @@ impl Router {
                 }
             }
         }
+    }
+
+    /// Only for a nested call to an agent that has one slot in all.
+    fn wait_for(&self, call: &Call, Candidate { instance, .. }: &Candidate) -> Result<Option<waits::Wait>> {
+        let has_one_slot = || {
+            let is_live = |other: &&Arc<Instance>| other.state(self.registry.now()) == AgentState::Live;
+            instance.manifest().agent.max_concurrency.get() == 1
+                && self.registry.directory().instances_of(instance.agent()).iter().filter(is_live).count() == 1
+        };
+        let context = &call.envelope.context;
+        let caller = context.chain.last().filter(|_| context.is_nested() && has_one_slot());
+        caller.map(|caller| self.waits.begin(caller, instance.agent())).transpose()
     }
 
     fn concerns_its_tree(&self, call: &Call) -> bool {

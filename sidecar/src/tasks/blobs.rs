@@ -6,7 +6,7 @@ use reach_schemas::{Result, TaskId};
 use super::{Content, Tasks};
 use crate::{
     bus::BusError,
-    call::{Body, Room},
+    call::{Body, Budget},
     ledger::{Blob, Purpose},
 };
 
@@ -67,13 +67,10 @@ impl Tasks {
         }
     }
 
-    pub async fn read(&self, task: TaskId, content: &Content) -> Result<Bytes> {
+    pub async fn read(&self, task: TaskId, content: &Content, budget: &'static Budget) -> Result<Bytes> {
         match content {
             Content::Inline(bytes) => Ok(bytes.clone()),
-            Content::Blob(blob) => {
-                let room = Box::pin(Room::for_payload(blob.length as usize)).await?;
-                Ok(room.holding(self.blobs.read(task, blob).await?))
-            }
+            Content::Blob(blob) => Box::pin(self.blobs.read(task, blob, budget)).await,
         }
     }
 }

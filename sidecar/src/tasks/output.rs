@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout_at};
 use super::{Content, Outcome, State, Task, Tasks};
 use crate::{
     bus::BusError,
-    call::{Answer, AnswerHead, Body},
+    call::{ANSWERS, Answer, AnswerHead, Body},
     ledger::{Blob, Purpose, insist},
 };
 
@@ -42,7 +42,7 @@ impl Tasks {
         let is_open_ended = body.length().is_none() && head.failure().is_none();
         let mut chunks = match body {
             Body::Streamed(chunks) if is_open_ended => chunks,
-            body => return Ok(Received::Whole(head, body.collect(limit, too_large).await?)),
+            body => return Ok(Received::Whole(head, body.collect(&ANSWERS, limit, too_large).await?)),
         };
         let (mut early, mut size) = (Vec::<Bytes>::new(), 0);
         let mut until = None;
@@ -105,9 +105,11 @@ impl Tasks {
     /// The latest attempt's answer, as far as it has come.
     pub async fn output_so_far(&self, task: &Task) -> Result<Bytes> {
         match (&task.state, task.output.as_deref()) {
-            (State::Settled { outcome: Outcome::Answered(_, body), .. }, _) => self.read(task.id(), body).await,
+            (State::Settled { outcome: Outcome::Answered(_, body), .. }, _) => {
+                self.read(task.id(), body, &ANSWERS).await
+            }
             (_, Some((_, blob))) => {
-                self.read(task.id(), &Content::Blob(self.blobs.measure(task.id(), blob).await?)).await
+                self.read(task.id(), &Content::Blob(self.blobs.measure(task.id(), blob).await?), &ANSWERS).await
             }
             _ => Ok(Bytes::new()),
         }

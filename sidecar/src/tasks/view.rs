@@ -5,7 +5,7 @@ use reach_schemas::{Delivered, Error, ErrorCode, Result, TaskType, TaskView};
 use super::{Outcome, State, Task, Tasks};
 use crate::{
     bus::ServerTime,
-    call::{Answer, agent_error, as_reply},
+    call::{ANSWERS, Answer, agent_error, as_reply},
     telemetry::{Entry, Standing},
     work::sized_work,
 };
@@ -95,7 +95,7 @@ impl Tasks {
     pub async fn view(&self, task: &Task) -> Result<TaskView> {
         let mut view = task.summary();
         let State::Settled { outcome: Outcome::Answered(head, body), .. } = &task.state else { return Ok(view) };
-        let (head, body) = (head.clone(), self.read(task.id(), body).await?);
+        let (head, body) = (head.clone(), self.read(task.id(), body, &ANSWERS).await?);
         let (reply, encoding) = sized_work(body.len(), move || {
             let (reply, encoding) = as_reply(&head, &body);
             (reply.into_owned(), encoding)

@@ -16,7 +16,7 @@ use tokio::{io::AsyncWriteExt, process::Command};
 
 use super::Worker;
 use crate::{
-    call::{Call, Context, Envelope, Payload},
+    call::{ANSWERS, Call, Context, Envelope, Payload},
     jobs::{End, Job},
     stored::to_json,
 };
@@ -151,7 +151,7 @@ impl Worker {
                 let answer = self.router.call(&call, None).await?.answer;
                 let body = answer
                     .body
-                    .collect(LARGEST_REPLY, || ErrorCode::TooLarge.because("Its reply is too large."))
+                    .collect(&ANSWERS, LARGEST_REPLY, || ErrorCode::TooLarge.because("Its reply is too large."))
                     .await?;
                 ensure!(
                     answer.head.failure().is_none(),

@@ -16,7 +16,12 @@ export class ApiError extends Error {
 
 export const session = () => sessionStorage.getItem(TOKEN);
 export const hasSession = () => session() !== null;
-export const endSession = () => sessionStorage.removeItem(TOKEN);
+
+/** The tab forgets it at once, also when the sidecar cannot be told. */
+export function endSession() {
+  if (hasSession()) send("/v1/sessions", { method: "DELETE", token: session() }).catch(() => {});
+  sessionStorage.removeItem(TOKEN);
+}
 
 export async function startSession(code) {
   const { token } = await post("/v1/sessions", { body: JSON.stringify({ code }), token: null });

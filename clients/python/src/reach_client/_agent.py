@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import secrets
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -14,7 +15,6 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from ._capability import Capability
 from ._context import follow_into_threads
 from ._dispatch import Dispatcher
-from ._guard import SecretPaths, SidecarProcess
 from ._lease import Lease
 from ._server import Server
 from .types import AgentFields, CapabilityFields
@@ -102,13 +102,13 @@ class Agent:
         """`run` on a loop of your own. Setting `stop` lets calls finish; cancelling cuts them off."""
         stop = stop or asyncio.Event()
         follow_into_threads()
-        assigned_port, paths = self._assigned_port(), SecretPaths()
+        assigned_port, secret = self._assigned_port(), os.environ.get("REACH_AGENT_SECRET") or secrets.token_urlsafe()
         threads = ThreadPoolExecutor(self._fields.get("max_concurrency", _DEFAULT_CONCURRENCY), self.id)
         dispatcher = Dispatcher(self._capabilities, self._on_result, self._lease.settings, threads)
-        server = Server(SidecarProcess(self._lease.port, assigned_port) if assigned_port else paths, dispatcher.respond)
+        server = Server(secret, dispatcher.respond)
         port = await server.listen(assigned_port)
         try:
-            await (stop.wait() if assigned_port else self._lease.hold(self._manifest_at(port, paths), stop))
+            await (stop.wait() if assigned_port else self._lease.hold(self._manifest_at(port, secret), stop))
             await server.finish_calls()
         finally:
             await server.close()
@@ -122,11 +122,9 @@ class Agent:
             raise ValueError("under `reach run` only the manifest file counts: move allow_scope and callers there")
         return int(os.environ["PORT"])
 
-    def _manifest_at(self, port: int, paths: SecretPaths) -> dict[str, Any]:
+    def _manifest_at(self, port: int, secret: str) -> dict[str, Any]:
         manifest = self.manifest()
-        manifest["agent"]["endpoint"] = f"http://127.0.0.1:{port}{paths.agent_path}"
-        for entry in manifest["capabilities"]:
-            entry["endpoint"] = paths.capability_path
+        manifest["agent"].update(endpoint=f"http://127.0.0.1:{port}/", secret=secret)
         return manifest
 
 

@@ -29,10 +29,6 @@ class Lease(Session):
     def settings(self) -> Settings:
         return self._settings
 
-    @property
-    def port(self) -> int:
-        return self._port
-
     async def hold(self, manifest: Mapping[str, Any], stop: asyncio.Event) -> None:
         """Stays registered until `stop` is set. Only a refusal of the first registration raises."""
         trouble = None

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import hmac
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
 from ._answer import Answer, CallerLeftError
-from ._guard import Guard
 from ._http import RECEIVE_SIZE, Message, ProtocolError
 from ._runtime import StreamConnection
 from .errors import CapabilityError
@@ -19,8 +19,8 @@ _STRANGER_SILENCE = 30
 
 
 class Server:
-    def __init__(self, guard: Guard, respond: Callable[[Message, bytes], Coroutine[Any, Any, None]]) -> None:
-        self._guard, self._respond = guard, respond
+    def __init__(self, secret: str, respond: Callable[[Message, bytes], Coroutine[Any, Any, None]]) -> None:
+        self._secret, self._respond = secret.encode(), respond
         self._connections: dict[StreamConnection, asyncio.Task[Any]] = {}
         self._calls: set[asyncio.Future[None]] = set()
 
@@ -43,18 +43,18 @@ class Server:
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # So that a reply counts as sent only once the kernel has all of it, and a close loses nothing.
         writer.transport.set_write_buffer_limits(0)
-        connection, peer = StreamConnection(reader, writer), writer.get_extra_info("peername")
-        self._connections[connection] = asyncio.create_task(self._converse(connection, peer[1] if peer else 0))
+        connection = StreamConnection(reader, writer)
+        self._connections[connection] = asyncio.create_task(self._converse(connection))
 
-    async def _converse(self, connection: StreamConnection, peer_port: int) -> None:
+    async def _converse(self, connection: StreamConnection) -> None:
         """Goes on reading while a call runs, since a hang-up is how the sidecar cancels one."""
         call: asyncio.Task[None] | None = None
         try:
             with contextlib.suppress(OSError, ProtocolError, CallerLeftError):
                 connection.timeout = _STRANGER_SILENCE
                 request = await Message.receive(connection)
-                is_admitted = await self._guard.admits_connection(peer_port)
-                while is_admitted and self._guard.admits_request(request):
+                # Anyone else who reached the port could forge the `Reach-*` headers.
+                while hmac.compare_digest(request.headers.get("reach-secret", "").encode(), self._secret):
                     connection.timeout = None
                     with self._receiving():
                         body = await request.read_all()

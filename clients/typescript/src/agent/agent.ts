@@ -1,11 +1,11 @@
 /** An agent's life: listen, join, serve, leave. */
 
+import { randomBytes } from "node:crypto";
 import { once } from "node:events";
 import { Client } from "../client.js";
 import { type ClientOptions, Sidecar } from "../sidecar.js";
 import type { Abortable, CapabilityFields, ManifestFields } from "../types.js";
 import { Dispatcher, type Handler, type ResultHandler } from "./dispatch.js";
-import { Guard } from "./guard.js";
 import { Lease } from "./lease.js";
 import { Listener } from "./listener.js";
 
@@ -101,13 +101,13 @@ export class Agent {
 
   async #live(onReady: () => void, stopping: AbortSignal): Promise<void> {
     const stopped = once(stopping, "abort");
-    const guard = new Guard(this.#sidecar.url, this.#givenPort === undefined);
-    const listener = new Listener(guard, (request, response) => this.#dispatcher.serve(request, response));
+    const secret = process.env["REACH_AGENT_SECRET"] || randomBytes(32).toString("hex");
+    const listener = new Listener(secret, (request, response) => this.#dispatcher.serve(request, response));
     const port = await listener.open(this.#givenPort ?? 0);
     try {
       if (this.#givenPort === undefined) {
-        const endpoint = `http://127.0.0.1:${port}${guard.path}`;
-        const manifest = { ...this.#manifest, id: this.id, endpoint, capabilities: this.#dispatcher.offers() };
+        const endpoint = `http://127.0.0.1:${port}/`;
+        const manifest = { ...this.#manifest, id: this.id, endpoint, secret, capabilities: this.#dispatcher.offers() };
         await new Lease(this.#sidecar, manifest, this.#log).hold(onReady, stopping);
       } else {
         onReady();

@@ -1,20 +1,23 @@
 /** The agent's port on loopback, and closing it without cutting calls off. */
 
+import { timingSafeEqual } from "node:crypto";
 import { once } from "node:events";
 import { createServer, type IncomingMessage, type Server, type ServerResponse } from "node:http";
 import type { AddressInfo } from "node:net";
 import { sendError } from "./answer.js";
-import type { Guard } from "./guard.js";
 
 export class Listener {
   readonly #server: Server;
   readonly #calls = new Set<ServerResponse>();
 
-  constructor(guard: Guard, serve: (request: IncomingMessage, response: ServerResponse) => Promise<void>) {
+  constructor(secret: string, serve: (request: IncomingMessage, response: ServerResponse) => Promise<void>) {
+    const expected = Buffer.from(secret);
     this.#server = createServer({ noDelay: true, maxHeaderSize: 64 * 1024 }, async (request, response) => {
       this.#calls.add(response);
       response.on("close", () => this.#finish(response));
-      if (await guard.admits(request)) await serve(request, response);
+      // Anyone else who reached the port could forge the `Reach-*` headers.
+      const given = Buffer.from(String(request.headers["reach-secret"] ?? ""), "latin1");
+      if (given.length === expected.length && timingSafeEqual(given, expected)) await serve(request, response);
       else sendError(response, 403, { error: "Only this agent's sidecar may call it." });
     });
     // Closing an idle connection could cross with the sidecar's next call on it.

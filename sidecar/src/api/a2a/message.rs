@@ -1,9 +1,9 @@
 //! A message as a call.
 
 use a2a::{A2AError, SendMessageConfiguration};
-use base64::{Engine, prelude::BASE64_STANDARD};
+use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
 use bytes::Bytes;
-use reach_schemas::{CallRequest, Delivered, ErrorCode, Mode, Seconds};
+use reach_schemas::{CallRequest, Delivered, ErrorCode, Mode, Seconds, TraceId};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, value::RawValue};
 
@@ -17,7 +17,11 @@ use crate::{
         response::{self, JSON, Response},
         tasks::Intent,
     },
-    call::{Payload, a2a::MESSAGE_TYPE},
+    call::{
+        ANSWERS, Payload,
+        a2a::{CancelOrder, MESSAGE_TYPE, SKILL_KEYS},
+    },
+    digest::digest,
     stored::to_json,
     tasks::LONGEST_LIFE,
     work::sized_work,
@@ -82,8 +86,9 @@ impl Message<'_> {
             }
             [Part { data: Some(json), .. }] => (source.slice_ref(json.get().as_bytes()), JSON.into()),
             [Part { raw: Some(json), media_type, .. }] => {
-                let bytes = BASE64_STANDARD
-                    .decode(text(json)?)
+                // ProtoJSON takes either alphabet, with or without padding.
+                let bytes = BASE64_STANDARD_NO_PAD
+                    .decode(text(json)?.trim_end_matches('=').replace('-', "+").replace('_', "/"))
                     .map_err(|_| A2AError::invalid_params("`raw` must be base64."))?;
                 let is_label = |label: &&String| label.len() < 256 && http::HeaderValue::from_str(label).is_ok();
                 (
@@ -108,6 +113,39 @@ fn parsed<T: std::str::FromStr<Err = String>>(text: Option<&str>) -> Result<Opti
 }
 
 impl Rpc {
+    /// Two callers who choose the same id must not share a conversation at the agent.
+    async fn private_id(&self, chosen: &str) -> Result<TraceId, Refusal> {
+        let key = digest(&[b"context", chosen.as_bytes()]).into();
+        Ok(self.api.tasks.id_for(&self.caller.sender(None), &key).await?.0.into())
+    }
+
+    fn next_turn(&self, Turn { record, .. }: &Turn) -> Result<CallRequest<()>, A2AError> {
+        // Its key is found again only under the same sender.
+        if self.caller.sender(None) != *record.owner() {
+            return Err(A2AError::unsupported_operation("Only the task's sender can answer or end its question."));
+        }
+        Ok(CallRequest {
+            target: Some(self.agent.clone()),
+            capability: record.capability.clone(),
+            request_id: parsed(Some(&key_of_turn_after(record.id())))?,
+            trace_id: Some(record.envelope.context.trace_id.clone()),
+            timeout: Some(Seconds(LONGEST_LIFE)),
+            ..Default::default()
+        })
+    }
+
+    /// A task that waits for a message is ended by one more turn, which tells the agent.
+    pub(super) async fn end_question(&self, turn: &Turn, theirs: String, request: &Request) -> Result<(), Refusal> {
+        let payload = Payload::new(to_json(&CancelOrder { cancel: theirs }).into()).await;
+        let order =
+            self.api.take_order(request, &self.caller, self.next_turn(turn)?, Some(MESSAGE_TYPE), payload).await?;
+        // The turn's record says what came of it.
+        if let Ok(routed) = self.api.router.call(&order.call, order.terms.as_ref()).await {
+            drop(routed.answer.body.collect(&ANSWERS, usize::MAX, || too_large("The answer", 0)).await);
+        }
+        Ok(())
+    }
+
     pub(super) async fn send(&self, params: Bytes, request: &Request, as_stream: bool) -> Result<Response, Refusal> {
         let Sending { mut message, configuration, metadata } = parameters(&params)?;
         let is_empty = |part: &Part<'_>| part.text.or(part.data).or(part.raw).is_none() && part.url.is_none();
@@ -123,7 +161,7 @@ impl Rpc {
         let waits = !as_stream && configuration.is_none_or(|wanted| wanted.return_immediately != Some(true));
         let skill = [&message.metadata, &metadata]
             .into_iter()
-            .find_map(|metadata| ["skill", "skillId", "capability"].iter().find_map(|key| metadata[key].as_str()));
+            .find_map(|metadata| SKILL_KEYS.iter().find_map(|key| metadata[key].as_str()));
         let mut fields = CallRequest {
             target: Some(self.agent.clone()),
             capability: parsed(skill)?,
@@ -137,18 +175,15 @@ impl Rpc {
         if let Some(id) = message.task_id.take().filter(|id| !id.is_empty()) {
             let (turn, theirs) = self.turn_to_answer(&id, &message.message_id).await?;
             (message.task_id, message.context_id, first_id) = (Some(theirs.id), Some(theirs.context_id), Some(turn.id));
-            fields.request_id = parsed(Some(&key_of_turn_after(turn.record.id())))?;
-            (fields.capability, fields.trace_id) =
-                (turn.record.capability.clone(), Some(turn.record.envelope.context.trace_id.clone()));
+            fields = CallRequest { mode: fields.mode, ..self.next_turn(&turn)? };
         }
         let (payload, content_type) = match self.api.speaks_a2a(&self.agent).await? {
             true => {
-                // Its conversations are then known here by the same ids.
-                let context = fields
-                    .trace_id
-                    .get_or_insert_with(|| crate::digest::digest(&[message.message_id.as_bytes()]).into());
-                message.context_id =
-                    message.context_id.take().filter(|id| !id.is_empty()).or(Some(context.to_string()));
+                if first_id.is_none() {
+                    let (context, trace) = (&mut message.context_id, &mut fields.trace_id);
+                    let own = trace.get_or_insert(self.private_id(&message.message_id).await?).to_string();
+                    *context = Some(self.private_id(&own).await?.to_string());
+                }
                 ([b"{\"message\":", &to_json(&message)[..], b"}"].concat().into(), MESSAGE_TYPE.into())
             }
             false => message.payload(&params)?,
@@ -169,7 +204,7 @@ impl Rpc {
             match self.api.router.call(&order.call, Some(terms)).await {
                 // The usual case needs no look at the record.
                 Ok(routed) if routed.answer.head.failure().is_none() && content_type != MESSAGE_TYPE => {
-                    let body = routed.answer.body.collect(usize::MAX, || too_large("The answer", 0)).await?;
+                    let body = routed.answer.body.collect(&ANSWERS, usize::MAX, || too_large("The answer", 0)).await?;
                     let context = routed.replay_of.unwrap_or(order.call.envelope.context.trace_id.clone());
                     let (rpc, now) = (self.clone(), self.api.bus.now());
                     let writing =
@@ -181,7 +216,8 @@ impl Rpc {
                     return Ok(sized_work(order.call.payload.bytes.len(), writing).await);
                 }
                 Err(refusal)
-                    if refusal.delivered == Delivered::No && refusal.code != ErrorCode::Cancelled
+                    if refusal.delivered == Delivered::No
+                        && (refusal.code != ErrorCode::Cancelled || refusal.facts.task_id.is_none())
                         || refusal.retryable =>
                 {
                     return Err(refusal.into());

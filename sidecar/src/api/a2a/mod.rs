@@ -27,9 +27,12 @@ use super::{
 };
 use crate::{
     access::Principal,
-    tasks::{Outcome, Selection},
+    tasks::{Outcome, Selection, Task},
     work::{detached, sized_work},
 };
+
+/// After this many a short page goes out, with its token.
+const MOST_READS_FOR_A_PAGE: usize = 100;
 
 /// One request to one agent's endpoint.
 #[derive(Clone)]
@@ -57,7 +60,9 @@ impl From<Error> for Refusal {
             (ErrorType::Forbidden | ErrorType::Busy, _) | (_, ErrorCode::TooLarge) => {
                 (error.status(), error_code::INVALID_REQUEST)
             }
-            (ErrorType::Invalid, _) | (_, ErrorCode::NoProvider) => (200, error_code::INVALID_PARAMS),
+            (ErrorType::Invalid, _) | (_, ErrorCode::NoProvider | ErrorCode::AgentNotFound) => {
+                (200, error_code::INVALID_PARAMS)
+            }
             _ => (200, error_code::INTERNAL_ERROR),
         };
         Self(status, A2AError::new(code, error.to_string()).into())
@@ -91,7 +96,7 @@ fn open(body: &Bytes) -> (Value, Result<(String, Bytes), A2AError>) {
 
     match serde_json::from_slice::<Envelope<'_>>(body) {
         Ok(Envelope { jsonrpc: Some(version), id, method: Some(Value::String(method)), params })
-            if version == "2.0" && !id.is_object() && !id.is_array() =>
+            if body.trim_ascii_start().starts_with(b"{") && version == "2.0" && !id.is_object() && !id.is_array() =>
         {
             (
                 id,
@@ -154,7 +159,7 @@ impl Rpc {
                 let turn = self.latest_turn(&parameters::<GetTaskRequest>(&params)?.id, Intent::Read).await?;
                 result(self.show(&turn).await?)
             }
-            methods::CANCEL_TASK => result(self.cancel(&parameters::<CancelTaskRequest>(&params)?.id).await?),
+            methods::CANCEL_TASK => result(self.cancel(&parameters::<CancelTaskRequest>(&params)?.id, request).await?),
             methods::SUBSCRIBE_TO_TASK => {
                 let turn = self.latest_turn(&parameters::<SubscribeToTaskRequest>(&params)?.id, Intent::Read).await?;
                 if turn.record.is_settled() && self.show(&turn).await?.status.state.is_terminal() {
@@ -171,8 +176,14 @@ impl Rpc {
         })
     }
 
-    async fn cancel(&self, id: &str) -> Result<Shown, Refusal> {
+    async fn cancel(&self, id: &str, request: &Request) -> Result<Shown, Refusal> {
         let mut turn = self.latest_turn(id, Intent::Change).await?;
+        if let Some(theirs) = self.question_of(&turn).await? {
+            self.end_question(&turn, theirs.id, request).await?;
+            let shown = self.show(&self.latest_turn(id, Intent::Change).await?).await?;
+            let is_cancelled = shown.status.state == TaskState::Canceled;
+            return is_cancelled.then_some(shown).ok_or_else(|| A2AError::task_not_cancelable(id).into());
+        }
         let (tasks, record) = (self.api.tasks.clone(), turn.record.clone());
         let update =
             detached(async move { tasks.change(record, |task, now| task.settled(Outcome::Cancelled, now)).await })
@@ -202,24 +213,18 @@ impl Rpc {
             Principal::Operator => None,
         };
         let page_size = page_size(wanted.page_size.filter(|size| *size > 0).map(|size| size as usize)).min(100);
-        let cursor = wanted.page_token.filter(|token| !token.is_empty()).map(|token| token.parse()).transpose()?;
-        let selection = Selection { owner, agent: Some(&self.agent), status: None, limit: page_size };
-        let (found, next) = self.api.tasks.list(&selection, cursor).await?;
+        let mut next =
+            wanted.page_token.as_ref().filter(|token| !token.is_empty()).map(|token| token.parse()).transpose()?;
         let mut tasks = Vec::new();
-        for task in found.into_iter().filter(|task| task.result_for.is_none() && !task::is_later_turn(task)) {
-            if wanted
-                .context_id
-                .as_ref()
-                .is_none_or(|context| context.is_empty() || context == task.envelope.context.trace_id.as_str())
-            {
-                let mut shown = self.show(&self.latest_turn(&task.id().to_string(), Intent::Read).await?).await?;
-                shown.artifacts.retain(|_| wanted.include_artifacts == Some(true));
-                let is_recent = wanted.status_timestamp_after.is_none_or(|after| shown.status.timestamp >= Some(after));
-                let is_in_state = wanted
-                    .status
-                    .as_ref()
-                    .is_none_or(|state| [&TaskState::Unspecified, &shown.status.state].contains(&state));
-                tasks.extend((is_recent && is_in_state).then_some(shown));
+        for _ in 0..MOST_READS_FOR_A_PAGE {
+            let selection = Selection { owner, agent: Some(&self.agent), status: None, limit: page_size - tasks.len() };
+            let found;
+            (found, next) = self.api.tasks.list(&selection, next).await?;
+            for task in found {
+                tasks.extend(self.show_if_wanted(&task, &wanted).await?);
+            }
+            if next.is_none() || tasks.len() >= page_size {
+                break;
             }
         }
         Ok(Page {
@@ -228,5 +233,22 @@ impl Rpc {
             next_page_token: next.map(|cursor| cursor.to_string()).unwrap_or_default(),
             page_size,
         })
+    }
+
+    async fn show_if_wanted(&self, task: &Task, wanted: &ListTasksRequest) -> Result<Option<Shown>, Refusal> {
+        let is_other_context =
+            |context: &String| !context.is_empty() && context != task.envelope.context.trace_id.as_str();
+        if task.result_for.is_some()
+            || task::is_later_turn(task)
+            || wanted.context_id.as_ref().is_some_and(is_other_context)
+        {
+            return Ok(None);
+        }
+        let mut shown = self.show(&self.latest_turn(&task.id().to_string(), Intent::Read).await?).await?;
+        shown.artifacts.retain(|_| wanted.include_artifacts == Some(true));
+        let is_recent = wanted.status_timestamp_after.is_none_or(|after| shown.status.timestamp >= Some(after));
+        let is_in_state =
+            wanted.status.as_ref().is_none_or(|state| [&TaskState::Unspecified, &shown.status.state].contains(&state));
+        Ok((is_recent && is_in_state).then_some(shown))
     }
 }

@@ -17,7 +17,7 @@ use crate::{
     api::{Api, tasks::Intent},
     bus::ServerTime,
     call::{
-        AnswerHead,
+        ANSWERS, AnswerHead, PAYLOADS,
         a2a::{MESSAGE_TYPE, Progress},
         as_reply,
     },
@@ -171,21 +171,20 @@ impl Rpc {
             turns.pop();
         }
         let turn = Turn { id: turns[0].id(), record: turns.remove(turns.len() - 1) };
-        match self
-            .progress(&turn.record)
-            .await?
-            .filter(|progress| turn.record.is_settled() && progress.is_interrupted())
-        {
-            Some(progress) => Ok((turn, progress.task)),
-            None => {
-                Err(A2AError::unsupported_operation("The task waits for no message. Send one without a taskId.").into())
-            }
-        }
+        let unasked = || A2AError::unsupported_operation("The task waits for no message. Send one without a taskId.");
+        let theirs = self.question_of(&turn).await?.ok_or_else(unasked)?;
+        Ok((turn, theirs))
+    }
+
+    /// The agent's own task, if it waits for a message.
+    pub(super) async fn question_of(&self, Turn { record, .. }: &Turn) -> Result<Option<a2a::Task>> {
+        let progress = self.progress(record).await?;
+        Ok(progress.filter(|progress| record.is_settled() && progress.is_interrupted()).map(|progress| progress.task))
     }
 
     async fn was_begun_by(&self, task: &Task, message_id: &str) -> Result<bool> {
         let said = match &task.payload {
-            Some(payload) => self.api.tasks.read(task.id(), payload).await?,
+            Some(payload) => self.api.tasks.read(task.id(), payload, &PAYLOADS).await?,
             None => self.api.tasks.output_so_far(task).await?,
         };
         Ok(memchr::memmem::find(&said, format!("\"messageId\":{}", Value::from(message_id)).as_bytes()).is_some())
@@ -222,7 +221,8 @@ impl Rpc {
         }
         match &record.state {
             State::Settled { at, outcome: Outcome::Answered(head, body) } if head.failure().is_none() => {
-                let (id, at, head, body) = (*id, *at, head.clone(), self.api.tasks.read(record.id(), body).await?);
+                let (id, at, head, body) =
+                    (*id, *at, head.clone(), self.api.tasks.read(record.id(), body, &ANSWERS).await?);
                 return Ok(
                     sized_work(body.len(), move || Shown::completed(id, shown.context_id, at, &head, &body)).await
                 );

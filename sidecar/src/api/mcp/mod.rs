@@ -9,7 +9,7 @@ use futures_util::TryStreamExt;
 use http::{HeaderMap, header, request::Parts};
 use http_body_util::{BodyExt, Full};
 use hyper::body::Body as _;
-use reach_schemas::{ErrorCode, Result};
+use reach_schemas::{ErrorCode, RequestId, Result};
 use rmcp::{
     ErrorData, RoleServer, ServerHandler,
     model::{
@@ -30,7 +30,11 @@ use super::{
     request::{Request, too_large},
     response::{self, Response},
 };
-use crate::{call::Body, work::sized_work};
+use crate::{
+    access::Principal,
+    call::{ANSWERS, Body},
+    work::sized_work,
+};
 
 const INSTRUCTIONS: &str = "Agent-Reach is a mesh of agents and of workers that run jobs. Find what can be done with `discover`, \
     then `call` it. A result that is an error says what went wrong and what to do next.";
@@ -53,6 +57,19 @@ struct Extras {
     from_loopback: bool,
     /// As they were written: parsing would round large numbers, and copy a large payload several times.
     arguments: Bytes,
+    spare_key: RequestId,
+}
+
+/// Cancels the call with the spare key if the client gives up first. Nobody could ever ask for its result.
+struct Unanswered(Option<(Arc<Api>, Principal, RequestId)>);
+
+impl Drop for Unanswered {
+    fn drop(&mut self) {
+        let Some((api, caller, key)) = self.0.take() else { return };
+        tokio::spawn(
+            async move { api.cancel_task(api.tasks.id_for(&caller.sender(None), &key).await?, &caller).await },
+        );
+    }
 }
 
 /// The message with its arguments taken out, and those.
@@ -82,7 +99,7 @@ fn lift_arguments(body: Bytes) -> Result<(Bytes, Bytes), serde_json::Error> {
 }
 
 impl Api {
-    pub(super) async fn serve_mcp(self: &Arc<Self>, request: &mut Request) -> Result<Response> {
+    pub(super) async fn serve_mcp(self: &Arc<Self>, request: &mut Request, caller: &Principal) -> Result<Response> {
         let body = request.body(self.max_body + ENVELOPE_SIZE, || too_large("The message", self.max_body)).await?;
         let rpc_error = |code: i32, message: String| {
             Ok(response::with_status(
@@ -94,9 +111,16 @@ impl Api {
             Ok(parts) => parts,
             Err(error) => return rpc_error(-32700, format!("Parse error: {error}")),
         };
-        let mut head = request.head.clone();
-        head.extensions.insert(Extras { api: self.clone(), from_loopback: request.from_loopback, arguments });
+        let (mut head, spare_key) = (request.head.clone(), RequestId::from(rand::random::<u128>()));
+        let mut unanswered = Unanswered(Some((self.clone(), caller.clone(), spare_key.clone())));
+        head.extensions.insert(Extras {
+            api: self.clone(),
+            from_loopback: request.from_loopback,
+            arguments,
+            spare_key,
+        });
         let (head, body) = SERVICE.handle(http::Request::from_parts(head, Full::new(message))).await.into_parts();
+        unanswered.0 = None;
         let body = match body.size_hint().exact() {
             Some(_) => {
                 Body::Whole(body.collect().await.map(|all| all.to_bytes()).unwrap_or_else(|never| match never {}))
@@ -144,16 +168,16 @@ impl ServerHandler for Tools {
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
         let head = context.extensions.get::<Parts>().and_then(|head| Some((head, head.extensions.get::<Extras>()?)));
-        let (head, Extras { api, from_loopback, arguments }) =
+        let (head, Extras { api, from_loopback, arguments, spare_key }) =
             head.ok_or_else(|| ErrorData::internal_error("the request is gone", None))?;
-        let (name, arguments) = (call.name.clone(), arguments.clone());
+        let (name, arguments, key) = (call.name.clone(), arguments.clone(), spare_key.clone());
         let unknown = || {
             ErrorData::invalid_params(
                 format!("There is no tool {}.", reach_schemas::strict::quoted(&call.name)),
                 None::<Value>,
             )
         };
-        let response = match sized_work(arguments.len(), move || tools::request_for(&name, &arguments))
+        let response = match sized_work(arguments.len(), move || tools::request_for(&name, &arguments, key))
             .await
             .ok_or_else(unknown)?
         {
@@ -171,14 +195,15 @@ impl ServerHandler for Tools {
             }
         };
         let is_success = response.status().is_success();
-        let (is_success, text) = match response.into_body().collect(usize::MAX, || too_large("The answer", 0)).await {
-            Ok(body) => (
-                is_success,
-                String::from_utf8(body.into())
-                    .unwrap_or_else(|binary| String::from_utf8_lossy(binary.as_bytes()).into()),
-            ),
-            Err(broken) => (false, broken.to_string()),
-        };
+        let (is_success, text) =
+            match response.into_body().collect(&ANSWERS, usize::MAX, || too_large("The answer", 0)).await {
+                Ok(body) => (
+                    is_success,
+                    String::from_utf8(body.into())
+                        .unwrap_or_else(|binary| String::from_utf8_lossy(binary.as_bytes()).into()),
+                ),
+                Err(broken) => (false, broken.to_string()),
+            };
         let content = vec![ContentBlock::text(text)];
         Ok(if is_success { CallToolResult::success(content) } else { CallToolResult::error(content) }.into())
     }

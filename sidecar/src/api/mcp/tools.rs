@@ -105,8 +105,8 @@ fn get(path: String, query: impl Serialize) -> Result<Request<Bytes>, String> {
     )
 }
 
-/// `None` if there is no such tool.
-pub fn request_for(tool: &str, arguments: &Bytes) -> Option<Result<Request<Bytes>, String>> {
+/// `None` if there is no such tool. A call without a key of its own gets `spare_key`.
+pub fn request_for(tool: &str, arguments: &Bytes, spare_key: RequestId) -> Option<Result<Request<Bytes>, String>> {
     let status = |kind| match strict::from_json(arguments)? {
         Status { id, cancel: true, .. } => request(Method::POST, format!("/v1/{kind}/{id}/cancel"), ""),
         Status { id, wait, .. } => get(format!("/v1/{kind}/{id}"), TaskQuery { wait }),
@@ -115,8 +115,7 @@ pub fn request_for(tool: &str, arguments: &Bytes) -> Option<Result<Request<Bytes
         "discover" => strict::from_json(arguments).and_then(|query: DiscoverQuery| get("/v1/discover".into(), query)),
         "call" => {
             strict::from_json(arguments).and_then(|Call { capability, target, payload, mode, timeout, request_id }| {
-                let (timeout, request_id) =
-                    (timeout.or(Some(DEFAULT_TIMEOUT)), request_id.or_else(|| Some(rand::random::<u128>().into())));
+                let (timeout, request_id) = (timeout.or(Some(DEFAULT_TIMEOUT)), request_id.or(Some(spare_key)));
                 let payload = payload.map(ToOwned::to_owned);
                 let call: CallRequest =
                     CallRequest { capability, target, payload, mode, timeout, request_id, ..Default::default() };

@@ -48,8 +48,9 @@ pub async fn upload(client: &Client, folder: Folder) -> anyhow::Result<BundleId>
 
 pub async fn print_log(client: &Client, id: JobId, query: LogsQuery, to_stderr: bool) -> anyhow::Result<()> {
     let mut log = client.job_log(id, query).await?;
+    let mut relay = if to_stderr { output::Relay::to(io::stderr()) } else { output::Relay::to(io::stdout()) };
     while let Some(chunk) = log.next().await? {
-        if to_stderr { io::stderr().write_all(&chunk)? } else { output::bytes(&chunk)? }
+        relay.print(&chunk)?;
     }
     Ok(())
 }
