@@ -4,21 +4,35 @@ from __future__ import annotations
 
 import json
 import statistics
+import subprocess
 
 import peers
 from celery_peer import Celery
-from lab import TOOLS, Lab, Target, free_port, median_ms, payload, print_table
+from lab import BUILT, TOOLS, Lab, Target, free_port, installed, median_ms, payload, print_table
 from mesh import ASYNC, KEYED, Mesh
+
+CURRENT = str(TOOLS / "nats-server")
 
 
 def meshes(lab: Lab, agent: int) -> dict[str, Mesh]:
-    current, port = str(TOOLS / "nats-server"), free_port()
-    lab.start(current, "--jetstream", "--store_dir", "own", "--addr", "127.0.0.1", "--port", port, port=port)
+    port = free_port()
+    lab.start(CURRENT, "--jetstream", "--store_dir", "own", "--addr", "127.0.0.1", "--port", port, port=port)
     return {
         "managed, as installed": Mesh(lab, agent),
         "own 2.15, not syncing": Mesh(lab, agent, "--nats", f"127.0.0.1:{port}"),
-        "managed 2.15, syncing": Mesh(lab, agent, "--nats-server", current),
+        "managed 2.15, syncing": Mesh(lab, agent, "--nats-server", CURRENT),
     }
+
+
+def floor(lab: Lab, program: str, setting: str = "") -> float:
+    """Pairs of bare writes each second, on a server of their own."""
+    port = free_port()
+    config = f'listen: "127.0.0.1:{port}"\njetstream {{\nstore_dir: floor-{port}\n{setting}\n}}'
+    server = lab.start(program, "--config", lab.write("floor.conf", config), port=port)
+    command = [str(BUILT / "bare-writes"), str(port), str(lab.options.seconds)]
+    rate = statistics.median(float(subprocess.check_output(command)) for _ in range(lab.options.rounds))
+    lab.stop(server)
+    return rate
 
 
 def measure(lab: Lab) -> None:
@@ -29,11 +43,21 @@ def measure(lab: Lab) -> None:
     targets |= {name: mesh.route(body, KEYED) for name, mesh in ours.items()}
     single, busy = lab.compare(targets, 1), lab.compare(targets, 64)
     envoy = busy["Envoy pair, plain"].rate
+    servers = [(installed("nats-server"), ""), (CURRENT, ""), (CURRENT, "sync_interval: always")]
+    floors = {name: floor(lab, *server) for name, server in zip(ours, servers)}
     rows = [
-        [name, f"{busy[name].rate:,.0f}", f"{busy[name].rate / envoy:.2f}x", f"{single[name].p50_us:,.0f} µs"]
+        [
+            name,
+            f"{busy[name].rate:,.0f}",
+            f"{busy[name].rate / envoy:.2f}x",
+            f"{busy[name].rate / floors[name]:.0%} of {floors[name]:,.0f}" if name in floors else "",
+            f"{single[name].p50_us:,.0f} µs",
+        ]
         for name in targets
     ]
-    print_table("Keyed sync calls, 1 KB", ["Server", "Calls/s, 64 conn.", "vs Envoy", "p50, 1 conn."], rows)
+    print_table(
+        "Keyed sync calls, 1 KB", ["Server", "Calls/s, 64 conn.", "vs Envoy", "vs bare writes", "p50, 1 conn."], rows
+    )
 
     celery = Celery(lab, json.loads(body))
     rates: dict[str, list[float]] = {name: [] for name in ["Celery on Redis", *ours]}

@@ -9,6 +9,7 @@ import subprocess
 
 import bodies
 import commands
+import endurance
 import jobs
 import many_agents
 import observed
@@ -34,12 +35,16 @@ SUITES = {
     "typescript": typescript_client.measure,
     "commands": commands.measure,
     "jobs": jobs.measure,
+    "endurance": endurance.measure,
 }
+USUAL = [name for name in SUITES if name != "endurance"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all but the last)"
+    )
     parser.add_argument("--seconds", type=int, default=3, help="length of a round (default: 3)")
     parser.add_argument("--rounds", type=int, default=3, help="rounds to take the median of (default: 3)")
     arguments = parser.parse_args()
@@ -48,7 +53,7 @@ def main() -> None:
 
     server = subprocess.check_output([installed("nats-server"), "--version"], text=True).strip()
     print(f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, {server}")
-    for name in arguments.suites or SUITES:
+    for name in arguments.suites or USUAL:
         with open_lab(Options(arguments.seconds, arguments.rounds)) as lab:
             SUITES[name](lab)
 

@@ -20,6 +20,8 @@ mod jobs;
 mod ledger;
 mod node;
 mod otlp;
+#[cfg(test)]
+mod properties;
 mod ranking;
 mod registry;
 mod retry;

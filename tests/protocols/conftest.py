@@ -50,6 +50,11 @@ class Mesh:
     def start(self, *command):
         self.processes.append(subprocess.Popen(list(map(str, command)), cwd=self.folder, env=self.environment))
 
+    def stop(self):
+        for process in reversed(self.processes):
+            process.terminate()
+            process.wait(40)
+
     def token(self, holder):
         return subprocess.check_output([REACH, "token", holder], env=self.environment, text=True).strip()
 
@@ -81,9 +86,7 @@ def mesh(tmp_path_factory):
         until("the worker is there", lambda: mesh.http(mesh.ann).get("/v1/workers").json()["workers"])
         yield mesh
     finally:
-        for process in reversed(mesh.processes):
-            process.terminate()
-            process.wait(40)
+        mesh.stop()
 
 
 @pytest.fixture

@@ -84,6 +84,19 @@ struct Batch {
     wants_receipt: bool,
 }
 
+fn put_message(batch: &mut Vec<u8>, opens: bool, line: u64, parts: [&[u8]; 2]) {
+    batch.put_u8(opens.into());
+    batch.put_u64(line);
+    batch.put_u32((parts[0].len() + parts[1].len()) as u32);
+    parts.iter().for_each(|part| batch.put_slice(part));
+}
+
+fn take_message(batch: &mut Bytes) -> Option<(bool, u64, Bytes)> {
+    let (opens, line) = (batch.try_get_u8().ok()? == 1, batch.try_get_u64().ok()?);
+    let length = batch.try_get_u32().ok().filter(|length| *length as usize <= batch.len())?;
+    Some((opens, line, batch.split_to(length as usize)))
+}
+
 impl Mailbox {
     fn put(&mut self, incoming: Incoming) {
         // Pulses must not fill a line that its owner is slow to read.
@@ -141,9 +154,7 @@ impl Switchboard {
         batch.try_get_u8().ok().filter(|version| *version == VERSION)?;
         let peer = SidecarId(batch.try_get_u64().ok()?);
         while !batch.is_empty() {
-            let (opens, number) = (batch.try_get_u8().ok()? == 1, batch.try_get_u64().ok()?);
-            let length = batch.try_get_u32().ok().filter(|length| *length as usize <= batch.len())?;
-            let message = batch.split_to(length as usize);
+            let (opens, number, message) = take_message(&mut batch)?;
             if opens {
                 answer(self.line(number, peer, true), message);
             } else if let Some(mailbox) = self.state.lock().lines.get_mut(&number) {
@@ -221,10 +232,7 @@ impl Line {
                 has_mail.notify_one();
                 Batch { number: *batches_made, bytes, wants_receipt: false }
             });
-        batch.bytes.put_u8(u8::from(!std::mem::replace(&mut self.opened, true)));
-        batch.bytes.put_u64(self.number);
-        batch.bytes.put_u32(length as u32);
-        parts.iter().for_each(|part| batch.bytes.put_slice(part));
+        put_message(&mut batch.bytes, !std::mem::replace(&mut self.opened, true), self.number, parts);
         if receipt && let Some(mailbox) = lines.get_mut(&self.number) {
             (batch.wants_receipt, mailbox.receipt) = (true, Some(batch.number));
         }
@@ -247,5 +255,26 @@ impl Line {
 impl Drop for Line {
     fn drop(&mut self) {
         self.board.state.lock().lines.remove(&self.number);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, sample::Index};
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn a_batch_yields_its_messages_and_a_cut_one_only_whole_ones(sent: Vec<(bool, u64, Vec<u8>)>, cut: Index) {
+            let mut batch = Vec::new();
+            sent.iter().for_each(|(opens, line, body)| put_message(&mut batch, *opens, *line, [&[], body]));
+            let read = |mut batch: Bytes| {
+                Vec::from_iter(std::iter::from_fn(|| take_message(&mut batch)).map(|(opens, line, body)| (opens, line, body.to_vec())))
+            };
+            let batch = Bytes::from(batch);
+            prop_assert!(sent.starts_with(&read(batch.slice(..cut.index(batch.len() + 1)))));
+            prop_assert_eq!(read(batch), sent);
+        }
     }
 }

@@ -10,6 +10,8 @@ use std::{
 
 pub use agent::empty_file;
 use anyhow::{Context, anyhow, ensure};
+#[cfg(test)]
+pub use front_matter::FrontMatter;
 use reach_schemas::{AgentId, CallerPattern, MAX_MANIFEST, Manifest, Seconds, as_name};
 use serde_json::{Value, json};
 

@@ -19,6 +19,8 @@ pub use callback::Callback;
 pub use claim::{Claim, Ended};
 pub use events::{Event, Follower, Position};
 use foldhash::HashSet;
+#[cfg(test)]
+pub use listing::Cursor;
 pub use listing::Selection;
 pub use output::{Received, result_lost};
 use parking_lot::Mutex;
