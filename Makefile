@@ -7,7 +7,7 @@ TEST_TOOLS := target/tools/test
 # clients/python/check.sh checks the types of its client and of examples/langchain, whose libraries it has.
 PYTHON_SOURCE = $(shell find examples benches sidecar/src -name '*.py' -not -path 'examples/langchain/*')
 PYTEST = REACH="$(REACH)" PYTHONPATH="$(CURDIR)/clients/python/src" $(TEST_TOOLS)/bin/pytest --quiet -p no:cacheprovider
-SEED := $(shell date +%s)
+SEED := $(or $(SEED),$(shell date +%s))
 SOAK_SECONDS := 180
 SOAK = SOAK_SEED=$(SEED) SOAK_SECONDS=$(SOAK_SECONDS) cargo test --locked --test black_box soak::nothing -- --nocapture
 

@@ -30,5 +30,11 @@ impl Document {
 /// `no` and `on` are text, so that things can be called that.
 pub fn from_yaml<T: DeserializeOwned>(text: &str) -> Result<T, String> {
     let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
-    serde_saphyr::from_str_with_options(text, options).map_err(|error| error.to_string())
+    serde_saphyr::from_str_with_options(text, options).map_err(|error| {
+        // The library names only the Rust type.
+        let whole_numbers = ["u8", "u16", "u32", "u64", "i32", "i64"].map(|kind| format!("invalid {kind}"));
+        whole_numbers.iter().fold(error.to_string(), |said, kind| {
+            said.replace(kind, "expected a whole number in range, without quotes,")
+        })
+    })
 }

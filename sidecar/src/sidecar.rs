@@ -3,7 +3,7 @@
 use std::{fs, net::SocketAddr, path::Path, sync::Arc, time::Duration};
 
 use anyhow::Context;
-use reach_schemas::{AgentId, AgentState, EntryKind, Manifest, MeshName};
+use reach_schemas::{AgentId, EntryKind, Manifest, MeshName};
 use tokio::{
     net::{TcpListener, TcpSocket},
     time::{sleep, timeout},
@@ -161,9 +161,8 @@ impl Sidecar {
     /// Among the instances whose sidecars answer.
     pub async fn find_live(&self, wanted: impl Fn(&Manifest) -> bool) -> Option<AgentId> {
         let registry = &self.api.registry;
-        let is_wanted = |each: &&Arc<crate::registry::Instance>| {
-            each.state(registry.now()) == AgentState::Live && wanted(each.manifest())
-        };
+        let is_wanted =
+            |each: &&Arc<crate::registry::Instance>| each.is_live(registry.now()) && wanted(each.manifest());
         let instances: Vec<_> = registry.directory().agents().flatten().filter(is_wanted).cloned().collect();
         for instance in instances {
             if self.api.router.check_on(std::slice::from_ref(&instance)).await {

@@ -60,7 +60,7 @@ impl Api {
         let position = |cursor: String| {
             let parsed =
                 cursor.split_once('-').and_then(|(batch, left)| Some((batch.parse().ok()?, left.parse().ok()?)));
-            parsed.ok_or_else(|| ErrorCode::BadRequest.because("cursor must be the next_cursor of an earlier page."))
+            parsed.ok_or_else(crate::tasks::bad_cursor)
         };
         let since = self.bus.now().before(since.map_or(LOG_LENGTH, |since| since.0));
         let wanted = Search {

@@ -167,8 +167,7 @@ impl Api {
     ) -> Result<JobPage> {
         let owner = if let Principal::Agent(own) = caller { Some(own) } else { sender.as_ref() };
         let before = cursor.map(|cursor| cursor.parse()).transpose();
-        let before =
-            before.map_err(|_| ErrorCode::BadRequest.because("cursor must be the next_cursor of an earlier page."))?;
+        let before = before.map_err(|_| crate::tasks::bad_cursor())?;
         let (jobs, next) = self.jobs.list(&Selection { owner, status, queue, limit: page_size(limit) }, before).await?;
         Ok(JobPage { jobs: self.jobs.summaries(&jobs).await?, next_cursor: next.map(|revision| revision.to_string()) })
     }

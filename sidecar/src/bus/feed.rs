@@ -16,6 +16,9 @@ use tokio::{
 
 use super::{Bus, BusError, Link, ServerTime, Store};
 
+/// A scan that gets nothing for this long asks whether anything is left.
+const QUIET: Duration = Duration::from_millis(50);
+
 pub struct Feed {
     bus: Bus,
     messages: Subscriber,
@@ -119,14 +122,20 @@ impl Store {
         if revisions.is_empty() || self.next(revisions.start, filter).await?.is_none() {
             return Ok(());
         }
-        let mut feed = self.feed(filter, revisions.start).await?;
+        let (mut feed, mut unread) = (self.feed(filter, revisions.start).await?, revisions.start);
         loop {
-            let entry = timeout(super::ANSWER_TIMEOUT, feed.next()).await.map_err(|_| BusError::NoAnswer)??;
+            let entry = match timeout(QUIET, feed.next()).await {
+                Ok(entry) => entry?,
+                // A 2.9 server can count too many messages as pending, and then marks none as the last.
+                Err(_) if self.next(unread, filter).await?.is_none() => return Ok(()),
+                Err(_) => timeout(super::ANSWER_TIMEOUT, feed.next()).await.map_err(|_| BusError::NoAnswer)??,
+            };
             let (revision, is_last) = (entry.revision, entry.is_last);
+            unread = revision + 1;
             if revision < revisions.end {
                 visit(entry);
             }
-            if is_last || revision + 1 >= revisions.end {
+            if is_last || unread >= revisions.end {
                 return Ok(());
             }
         }

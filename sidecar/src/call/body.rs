@@ -81,6 +81,11 @@ impl Body {
         Self::streamed(length, stream::poll_fn(move |context| receiver.poll_recv(context)))
     }
 
+    /// For one whose size was limited where it came from.
+    pub async fn whole(self, budget: &'static Budget) -> Result<Bytes> {
+        self.collect(budget, usize::MAX, || ErrorCode::TooLarge.because("The body does not fit into memory.")).await
+    }
+
     /// The whole body, or `too_large` as soon as it is known to exceed `limit`.
     pub async fn collect(self, budget: &'static Budget, limit: usize, too_large: impl Fn() -> Error) -> Result<Bytes> {
         let length = self.length().unwrap_or(0);

@@ -6,7 +6,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use reach_schemas::{Delivered, ErrorCode, Result, Seconds};
+use reach_schemas::{Delivered, Error, ErrorCode, Result, Seconds};
 use tokio::{sync::Notify, time::timeout};
 
 use super::HTTP_BUFFER;
@@ -23,6 +23,9 @@ pub static PAYLOADS: Budget = Budget::new("payloads", 512 * MIB, Duration::from_
 /// Apart from the payloads, which are held until their answers have come.
 pub static ANSWERS: Budget = Budget::new("answers", 256 * MIB, Duration::from_secs(60), Delivered::Yes);
 
+/// Answers on their way into a record. Giving up on one would run its task again, so only the run's timeout ends the wait.
+pub static RESULTS: Budget = Budget::new("results", 256 * MIB, Duration::MAX, Delivered::Yes);
+
 pub struct Budget {
     contents: &'static str,
     limit: usize,
@@ -37,6 +40,10 @@ pub struct Budget {
 pub struct Room {
     budget: &'static Budget,
     size: usize,
+}
+
+pub fn overloaded(message: String) -> Error {
+    ErrorCode::Overloaded.because(message).with(|facts| facts.retry_after = Some(Seconds::new(1)))
 }
 
 impl Budget {
@@ -75,8 +82,7 @@ impl Room {
         Box::pin(timeout(*patience, waiting)).await.map_err(|_| {
             let message =
                 format!("A sidecar on the way already holds {} MiB of {contents}. Try again later.", limit / MIB);
-            let error = ErrorCode::Overloaded.because(message).delivered(*delivered);
-            error.with(|facts| facts.retry_after = Some(Seconds::new(1)))
+            overloaded(message).delivered(*delivered)
         })
     }
 

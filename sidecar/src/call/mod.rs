@@ -11,7 +11,7 @@ mod schema;
 use std::time::Duration;
 
 pub use body::Body;
-pub use buffer::{ANSWERS, Budget, PAYLOADS};
+pub use buffer::{ANSWERS, Budget, PAYLOADS, RESULTS, overloaded};
 pub use context::{Context, TraceParent};
 pub use payload::Payload;
 use reach_schemas::{AgentId, CapabilityName, EntryKind, ErrorCode, RequestId};

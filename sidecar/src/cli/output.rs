@@ -79,6 +79,10 @@ pub fn table<const N: usize>(
     line(table.trim_fmt())
 }
 
+pub fn hint_at_more(cursor: Option<&str>) {
+    cursor.inspect(|cursor| eprintln!("For more, add --cursor {cursor}"));
+}
+
 /// A line for each field that has a value.
 pub fn fields<'a>(fields: impl Iterator<Item = (&'a str, Option<String>)>) -> anyhow::Result<()> {
     fields.filter_map(|(name, value)| Some(format!("{name:<11} {}", value?))).try_for_each(|text| line(plain(&text)))

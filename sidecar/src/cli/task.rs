@@ -102,7 +102,7 @@ fn print_page(page: &TaskPage, as_json: bool) -> anyhow::Result<()> {
         ]
     });
     output::table(["TASK", "STATUS", "SENDER", "AGENT", "CAPABILITY", "ATTEMPTS", "AGE", "ERROR"], rows, "No tasks.")?;
-    page.next_cursor.iter().for_each(|cursor| eprintln!("For more, add --cursor {cursor}"));
+    output::hint_at_more(page.next_cursor.as_deref());
     Ok(())
 }
 

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 use futures_util::future::join_all;
-use reach_schemas::{AgentId, AgentState, Result};
+use reach_schemas::{AgentId, Result};
 use tokio::time::{Instant, sleep};
 
 use super::{Dispatcher, SURVEY_INTERVAL};
@@ -56,13 +56,7 @@ impl Dispatcher {
 
     fn live_instances(&self, agent: &AgentId) -> Vec<Arc<Instance>> {
         let (registry, now) = (&self.router.registry, self.router.registry.now());
-        registry
-            .directory()
-            .instances_of(agent)
-            .iter()
-            .filter(|instance| instance.state(now) == AgentState::Live)
-            .cloned()
-            .collect()
+        registry.directory().instances_of(agent).iter().filter(|instance| instance.is_live(now)).cloned().collect()
     }
 
     /// A killed sidecar's leases look live until their TTL, unless somebody knocks.
@@ -143,7 +137,7 @@ impl Dispatcher {
             let payload = Payload::new(Default::default()).await;
             let choice = self.router.choose(&Ask::for_task(&record.value, &payload));
             if let Choice::Try(other) | Choice::Wait(other) = choice
-                && (other.instance.state(registry.now()) == AgentState::Live || is_forgotten())
+                && (other.instance.is_live(registry.now()) || is_forgotten())
             {
                 return Ok(Some(tasks.change(record, |task, _| task.moved(&agent, other.instance.agent())).await?));
             }

@@ -38,10 +38,15 @@ fn write_private_with(path: &Path, content: &[u8], prepare: fn(&File) -> std::io
 pub fn try_lock(path: &Path) -> anyhow::Result<Option<File>> {
     let cannot = || format!("cannot lock {}", path.display());
     let file = File::options().read(true).append(true).create(true).mode(0o600).open(path).with_context(cannot)?;
+    if_unlocked(file).with_context(cannot)
+}
+
+/// Locks it, unless someone else has.
+pub fn if_unlocked(file: File) -> std::io::Result<Option<File>> {
     match file.try_lock() {
         Ok(()) => Ok(Some(file)),
         Err(TryLockError::WouldBlock) => Ok(None),
-        Err(TryLockError::Error(error)) => Err(error).with_context(cannot),
+        Err(TryLockError::Error(error)) => Err(error),
     }
 }
 

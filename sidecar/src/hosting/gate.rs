@@ -16,7 +16,10 @@ use tokio::{
     time::Instant,
 };
 
-use crate::access::{Sender, Trust};
+use crate::{
+    access::{Sender, Trust},
+    call::overloaded,
+};
 
 /// Calls that may wait for a slot. Further ones are refused as `overloaded`.
 const LONGEST_LINE: usize = 1024;
@@ -83,7 +86,7 @@ impl Slots {
             "Agent \"{agent}\" is at its max_concurrency of {}, with {ahead} calls waiting. Try again later.",
             self.limit
         );
-        Err(ErrorCode::Overloaded.because(message).with(|facts| facts.retry_after = Some(Seconds::new(1))))
+        Err(overloaded(message))
     }
 }
 

@@ -106,7 +106,7 @@ impl Shelf {
     }
 
     pub async fn read(&self, owner: TaskId, blob: &Blob, budget: &'static Budget) -> Result<Bytes> {
-        self.open(owner, blob, 0..blob.length).collect(budget, usize::MAX, damaged).await
+        self.open(owner, blob, 0..blob.length).whole(budget).await
     }
 }
 

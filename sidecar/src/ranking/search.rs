@@ -1,6 +1,6 @@
 //! Discovery: the live providers that fit a query, best first.
 
-use reach_schemas::{AgentState, Capability, CapabilityName, DiscoverQuery, Discovered, Match, Provider};
+use reach_schemas::{Capability, CapabilityName, DiscoverQuery, Discovered, Match, Provider};
 
 use super::{
     Ranking,
@@ -129,7 +129,7 @@ impl Ranking {
                 })
             };
             for instances in offer.providers.values() {
-                let live = instances.iter().filter(|instance| instance.state(now) == AgentState::Live);
+                let live = instances.iter().filter(|instance| instance.is_live(now));
                 hits.extend(live.filter_map(|instance| hit(instance, name)).max_by_key(|hit| hit.is_allowed));
             }
         }

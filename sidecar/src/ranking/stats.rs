@@ -1,7 +1,7 @@
 //! An agent's figures as users see them: over all its instances, past ones included.
 
 use parking_lot::{MutexGuard, RwLockReadGuard};
-use reach_schemas::{AgentId, AgentState, CapabilityName, Stats};
+use reach_schemas::{AgentId, CapabilityName, Stats};
 use tokio::time::Instant;
 
 use super::{Figures, Local, Ranking, Ratings, Shared};
@@ -49,9 +49,7 @@ impl Scoreboard<'_> {
                 None => seats.push((ours.instance, &ours.capability, ours.figures, in_flight)),
             }
         }
-        let is_live = |id| {
-            self.directory.instance(agent, id).is_some_and(|instance| instance.state(self.now) == AgentState::Live)
-        };
+        let is_live = |id| self.directory.instance(agent, id).is_some_and(|instance| instance.is_live(self.now));
         let in_flight: u32 = seats.iter().filter(|seat| is_live(seat.0)).map(|seat| seat.3).sum();
         let calls = seats.iter().map(|seat| seat.2.calls).sum();
         // After a restart on another port, the old instance's figures stand in until the new one has its own.
@@ -68,8 +66,7 @@ impl Scoreboard<'_> {
             count: all.count + each.count,
             sum: all.sum + each.sum,
         });
-        let live =
-            self.directory.instances_of(agent).iter().filter(|instance| instance.state(self.now) == AgentState::Live);
+        let live = self.directory.instances_of(agent).iter().filter(|instance| instance.is_live(self.now));
         let slots =
             live.map(|instance| f64::from(instance.manifest().agent.max_concurrency.get())).sum::<f64>().max(1.0);
         let waiting = (f64::from(in_flight + 1) / slots).max(1.0);

@@ -141,6 +141,10 @@ impl Instance {
         schema.check(payload).await
     }
 
+    pub fn is_live(&self, now: Instant) -> bool {
+        self.state(now) == AgentState::Live
+    }
+
     pub fn state(&self, now: Instant) -> AgentState {
         match self.lease.presence {
             _ if now >= self.expires_at => AgentState::Expired,

@@ -9,14 +9,12 @@ use super::{Candidate, Routed, Router, SHORTEST_ATTEMPT, choose::DEFAULT_TIMEOUT
 use crate::{
     call::Call,
     ranking::{Figures, Seat},
-    tasks::Terms,
+    tasks::{SETBACKS_KEPT, Terms},
     telemetry::{
         Entry, Standing,
         spans::{self, SpanKind},
     },
 };
-
-const SETBACKS_KEPT: usize = 10;
 
 /// Dropping it counts and logs the call, however it ended.
 pub struct Journey {

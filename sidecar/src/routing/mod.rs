@@ -10,7 +10,7 @@ use std::{sync::Arc, time::Duration};
 
 pub use choose::{Ask, Candidate, Choice};
 use journey::Journey;
-use reach_schemas::{AgentId, AgentState, Delivered, Error, ErrorCode, ErrorType, Result, TraceId};
+use reach_schemas::{AgentId, Delivered, Error, ErrorCode, ErrorType, Result, TraceId};
 use tokio::time::{Instant, sleep};
 
 use crate::{
@@ -184,7 +184,7 @@ impl Router {
     /// Only for a nested call to an agent that has one slot in all.
     fn wait_for(&self, call: &Call, Candidate { instance, .. }: &Candidate) -> Result<Option<waits::Wait>> {
         let has_one_slot = || {
-            let is_live = |other: &&Arc<Instance>| other.state(self.registry.now()) == AgentState::Live;
+            let is_live = |other: &&Arc<Instance>| other.is_live(self.registry.now());
             instance.manifest().agent.max_concurrency.get() == 1
                 && self.registry.directory().instances_of(instance.agent()).iter().filter(is_live).count() == 1
         };

@@ -32,6 +32,10 @@ pub enum Cursor {
 
 const NEWEST: Cursor = Cursor::Settled { revision: u64::MAX, entry: 0 };
 
+pub fn bad_cursor() -> reach_schemas::Error {
+    ErrorCode::BadRequest.because("cursor must be the next_cursor of an earlier page.")
+}
+
 impl FromStr for Cursor {
     type Err = reach_schemas::Error;
 
@@ -41,7 +45,7 @@ impl FromStr for Cursor {
             ("s", revision) => Some(Self::Settled { revision: revision.parse().ok()?, entry: tail.parse().ok()? }),
             _ => None,
         });
-        parsed.ok_or_else(|| ErrorCode::BadRequest.because("cursor must be the next_cursor of an earlier page."))
+        parsed.ok_or_else(bad_cursor)
     }
 }
 

@@ -21,7 +21,7 @@ pub use events::{Event, Follower, Position};
 use foldhash::HashSet;
 #[cfg(test)]
 pub use listing::Cursor;
-pub use listing::Selection;
+pub use listing::{Selection, bad_cursor};
 pub use output::{Received, result_lost};
 use parking_lot::Mutex;
 pub use queue::{Duty, Lying, NOTICE_INTERVAL, Pointer, SHARDS, WORK, shard_of};

@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout_at};
 use super::{Content, Outcome, State, Task, Tasks};
 use crate::{
     bus::BusError,
-    call::{ANSWERS, Answer, AnswerHead, Body},
+    call::{ANSWERS, Answer, AnswerHead, Body, RESULTS},
     ledger::{Blob, Purpose, insist},
 };
 
@@ -42,7 +42,7 @@ impl Tasks {
         let is_open_ended = body.length().is_none() && head.failure().is_none();
         let mut chunks = match body {
             Body::Streamed(chunks) if is_open_ended => chunks,
-            body => return Ok(Received::Whole(head, body.collect(&ANSWERS, limit, too_large).await?)),
+            body => return Ok(Received::Whole(head, body.collect(&RESULTS, limit, too_large).await?)),
         };
         let (mut early, mut size) = (Vec::<Bytes>::new(), 0);
         let mut until = None;

@@ -19,7 +19,7 @@ use crate::{
 pub const LONGEST_LIFE: Duration = Duration::from_secs(7 * 86_400);
 
 const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(60);
-const SETBACKS_KEPT: usize = 10;
+pub const SETBACKS_KEPT: usize = 10;
 
 /// What makes a call a recorded one.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    fs::{self, File, Permissions, TryLockError},
+    fs::{self, File, Permissions},
     io,
     os::unix::fs::PermissionsExt,
     path::Path,
@@ -81,11 +81,7 @@ pub fn try_lock(folder: &Path, uuid: &str) -> io::Result<Option<File>> {
         fs::set_permissions(&path, Permissions::from_mode(0o755))?;
     }
     let lock = File::open(path)?;
-    match lock.try_lock() {
-        Ok(()) => Ok(Some(lock)),
-        Err(TryLockError::WouldBlock) => Ok(None),
-        Err(TryLockError::Error(error)) => Err(error),
-    }
+    crate::host::files::if_unlocked(lock)
 }
 
 #[cfg(test)]

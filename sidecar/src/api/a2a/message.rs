@@ -141,7 +141,7 @@ impl Rpc {
             self.api.take_order(request, &self.caller, self.next_turn(turn)?, Some(MESSAGE_TYPE), payload).await?;
         // The turn's record says what came of it.
         if let Ok(routed) = self.api.router.call(&order.call, order.terms.as_ref()).await {
-            drop(routed.answer.body.collect(&ANSWERS, usize::MAX, || too_large("The answer", 0)).await);
+            drop(routed.answer.body.whole(&ANSWERS).await);
         }
         Ok(())
     }
@@ -204,7 +204,7 @@ impl Rpc {
             match self.api.router.call(&order.call, Some(terms)).await {
                 // The usual case needs no look at the record.
                 Ok(routed) if routed.answer.head.failure().is_none() && content_type != MESSAGE_TYPE => {
-                    let body = routed.answer.body.collect(&ANSWERS, usize::MAX, || too_large("The answer", 0)).await?;
+                    let body = routed.answer.body.whole(&ANSWERS).await?;
                     let context = routed.replay_of.unwrap_or(order.call.envelope.context.trace_id.clone());
                     let (rpc, now) = (self.clone(), self.api.bus.now());
                     let writing =

@@ -195,15 +195,14 @@ impl ServerHandler for Tools {
             }
         };
         let is_success = response.status().is_success();
-        let (is_success, text) =
-            match response.into_body().collect(&ANSWERS, usize::MAX, || too_large("The answer", 0)).await {
-                Ok(body) => (
-                    is_success,
-                    String::from_utf8(body.into())
-                        .unwrap_or_else(|binary| String::from_utf8_lossy(binary.as_bytes()).into()),
-                ),
-                Err(broken) => (false, broken.to_string()),
-            };
+        let (is_success, text) = match response.into_body().whole(&ANSWERS).await {
+            Ok(body) => (
+                is_success,
+                String::from_utf8(body.into())
+                    .unwrap_or_else(|binary| String::from_utf8_lossy(binary.as_bytes()).into()),
+            ),
+            Err(broken) => (false, broken.to_string()),
+        };
         let content = vec![ContentBlock::text(text)];
         Ok(if is_success { CallToolResult::success(content) } else { CallToolResult::error(content) }.into())
     }

@@ -31,7 +31,7 @@ pub fn page(page: &JobPage, as_json: bool) -> anyhow::Result<()> {
         return output::json(page);
     }
     table(&page.jobs)?;
-    page.next_cursor.iter().for_each(|cursor| eprintln!("For more, add --cursor {cursor}"));
+    output::hint_at_more(page.next_cursor.as_deref());
     Ok(())
 }
 
