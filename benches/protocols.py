@@ -9,7 +9,8 @@ from mesh import KEYED, Mesh
 
 
 def measure(lab: Lab) -> None:
-    mesh, rows = Mesh(lab, lab.echo_agent()), []
+    # Every answer is stored, and the large ones would fill the usual room.
+    mesh, rows = Mesh(lab, lab.echo_agent(), "--max-storage", "24GiB"), []
     for label, size, connections in [("1 KB", 1 << 10, 64), ("5 MB", 5_000_000, 2)]:
         body = payload(size)
         native = mesh.route(body, KEYED)
