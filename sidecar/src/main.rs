@@ -23,6 +23,7 @@ mod otlp;
 #[cfg(test)]
 mod properties;
 mod ranking;
+mod recent;
 mod registry;
 mod retry;
 mod routing;

@@ -17,8 +17,6 @@ use crate::{
     work::sized_work,
 };
 
-const INDEXES_KEPT: usize = 4;
-
 #[derive(Default, Serialize, Deserialize)]
 struct Index {
     /// By path.
@@ -110,17 +108,13 @@ impl Jobs {
 
     async fn index_of(&self, job: &Job) -> Result<Arc<Vec<Listed>>> {
         let Some(blob) = job.artifacts else { return Ok(Default::default()) };
-        if let Some((_, index)) = self.last_indexes.lock().iter().find(|(known, _)| *known == blob) {
-            return Ok(index.clone());
-        }
-        let json = self.files.read(job.id, &blob, &ANSWERS).await?;
-        let index: Option<Index> = sized_work(json.len(), move || stored::decode(&json)).await;
-        let index =
-            index.ok_or_else(|| ErrorCode::ResultLost.because("A newer release stored this job's artifacts."))?;
-        let (files, mut known) = (Arc::new(index.files), self.last_indexes.lock());
-        known.insert(0, (blob, files.clone()));
-        known.truncate(INDEXES_KEPT);
-        Ok(files)
+        let loading = async {
+            let json = self.files.read(job.id, &blob, &ANSWERS).await?;
+            let index: Option<Index> = sized_work(json.len(), move || stored::decode(&json)).await;
+            let unreadable = || ErrorCode::ResultLost.because("A newer release stored this job's artifacts.");
+            Ok(Arc::new(index.ok_or_else(unreadable)?.files))
+        };
+        self.last_indexes.get_or_load(blob, loading).await
     }
 
     /// Those of a sweep's jobs lie in folders named by each job's index.
@@ -150,11 +144,11 @@ impl Jobs {
         let files = self.index_of(&job).await?;
         match &files[files.binary_search_by(|listed| listed.artifact.path.as_str().cmp(path)).map_err(|_| unknown())?] {
             Listed { start: Some(start), artifact } => {
-                Ok(self.files.open(job.id, start, start.length..start.length + artifact.size))
+                Ok(self.files.open_part(job.id, start, start.length..start.length + artifact.size))
             }
             Listed { artifact, .. } => {
                 let place = artifact.left_at.as_deref().unwrap_or_default();
-                Err(ErrorCode::NotFound.because(format!("This file could not be stored. It is at {place}.")))
+                Err(ErrorCode::NotFound.because(format!("This file was not stored. It is at {place}.")))
             }
         }
     }

@@ -26,7 +26,6 @@ pub use fleet::{Offer, Tally};
 use futures_util::{StreamExt, TryStreamExt, stream};
 pub use job::*;
 pub use listing::Selection;
-use parking_lot::Mutex;
 use reach_schemas::{Error, ErrorCode, JobId, Result};
 pub use submit::Submission;
 use tokio::{
@@ -38,6 +37,7 @@ use crate::{
     access::{Principal, Sender},
     bus::{Bus, BusError, Capacity, Kind, Mirror, Notices, ServerTime, Store, StoreSpec},
     ledger::{self, Blob, Ledger, Shelf},
+    recent::Recent,
     retry::Backoff,
     tasks::Tasks,
     telemetry::{CallLog, Metrics},
@@ -67,7 +67,7 @@ pub struct Jobs {
     has_storage: OnceCell<()>,
     last_order: AtomicU64,
     /// The lists of artifacts that were read last. Whoever fetches one file is about to fetch the others.
-    last_indexes: Mutex<Vec<(Blob, Arc<Vec<artifacts::Listed>>)>>,
+    last_indexes: Recent<Blob, Arc<Vec<artifacts::Listed>>, 4>,
 }
 
 pub fn not_found() -> Error {

@@ -1,6 +1,6 @@
 //! Bodies too large for a record, as chunks under one key. Each chunk starts with its offset.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use bytes::{Buf, BufMut, Bytes};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -12,6 +12,7 @@ use super::Bounded;
 use crate::{
     bus::{BusError, Feed, Store},
     call::{Body, Budget},
+    recent::Recent,
 };
 
 /// Large, since a server that syncs every write takes as long for a small one.
@@ -20,6 +21,9 @@ const CHUNKS_UNDER_WAY: usize = 4;
 
 /// The server drops a client that has more than 64 MiB waiting for it, so chunks are fetched a few at a time.
 static CHUNK_READS: Semaphore = Semaphore::const_new(8);
+
+/// A chunk and its revision, by its key and the revision from which it was sought.
+type RecentChunks = Recent<(String, u64), (Bytes, u64), 16>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Blob {
@@ -52,11 +56,12 @@ impl Blob {
 
 pub struct Shelf {
     pub room: Bounded,
+    recent: Arc<RecentChunks>,
 }
 
 impl Shelf {
     pub fn new(store: Store) -> Self {
-        Self { room: Bounded::new(store) }
+        Self { room: Bounded::new(store), recent: Arc::default() }
     }
 
     pub fn store(&self) -> &Store {
@@ -95,18 +100,22 @@ impl Shelf {
     }
 
     pub fn reader(&self, owner: TaskId, blob: &Blob, offset: u64) -> Reader {
-        Reader { store: self.store().clone(), key: blob.key(owner), from: blob.first_revision, offset, feed: None }
+        let (store, key) = (self.store().clone(), blob.key(owner));
+        Reader { store, key, from: blob.first_revision, offset, feed: None, recent: None }
     }
 
-    pub fn open(&self, owner: TaskId, blob: &Blob, Range { start, end }: Range<u64>) -> Body {
-        let chunks = stream::try_unfold(self.reader(owner, blob, start), move |mut reader| async move {
-            Ok(reader.next_within(end).await?.map(|chunk| (chunk, reader)))
-        });
-        Body::streamed(Some(end - start), chunks)
+    pub fn open(&self, owner: TaskId, blob: &Blob) -> Body {
+        self.reader(owner, blob, 0).into_body(blob.length)
+    }
+
+    /// One of many parts of a blob. Small ones share their chunks, which are kept for the reader of the next.
+    pub fn open_part(&self, owner: TaskId, blob: &Blob, Range { start, end }: Range<u64>) -> Body {
+        let recent = (end - start < 4 * LARGEST_CHUNK as u64).then(|| self.recent.clone());
+        Reader { recent, ..self.reader(owner, blob, start) }.into_body(end)
     }
 
     pub async fn read(&self, owner: TaskId, blob: &Blob, budget: &'static Budget) -> Result<Bytes> {
-        self.open(owner, blob, 0..blob.length).whole(budget).await
+        self.open(owner, blob).whole(budget).await
     }
 }
 
@@ -122,6 +131,7 @@ pub struct Reader {
     from: u64,
     offset: u64,
     feed: Option<Feed>,
+    recent: Option<Arc<RecentChunks>>,
 }
 
 impl Reader {
@@ -143,8 +153,10 @@ impl Reader {
     pub async fn next_within(&mut self, length: u64) -> Result<Option<Bytes>> {
         self.feed = None;
         while self.offset < length {
-            let _turn = CHUNK_READS.acquire().await;
-            let (chunk, revision) = self.store.next_value(self.from, &self.key).await?.ok_or_else(damaged)?;
+            let (chunk, revision) = match &self.recent {
+                Some(recent) => recent.get_or_load((self.key.clone(), self.from), self.fetch()).await?,
+                None => self.fetch().await?,
+            };
             let wanted = length - self.offset;
             if let Some(mut unread) = self.unread_part(chunk, revision) {
                 unread.truncate(wanted as usize);
@@ -152,6 +164,22 @@ impl Reader {
             }
         }
         Ok(None)
+    }
+
+    fn fetch(&self) -> impl Future<Output = Result<(Bytes, u64)>> {
+        let (store, key, from) = (&self.store, &self.key, self.from);
+        async move {
+            let _turn = CHUNK_READS.acquire().await;
+            store.next_value(from, key).await?.ok_or_else(damaged)
+        }
+    }
+
+    fn into_body(self, end: u64) -> Body {
+        let length = end - self.offset;
+        let chunks = stream::try_unfold(self, move |mut reader| async move {
+            Ok(reader.next_within(end).await?.map(|chunk| (chunk, reader)))
+        });
+        Body::streamed(Some(length), chunks)
     }
 
     fn unread_part(&mut self, mut chunk: Bytes, revision: u64) -> Option<Bytes> {

@@ -63,7 +63,7 @@ impl Tasks {
     pub fn open(&self, task: TaskId, content: &Content) -> Body {
         match content {
             Content::Inline(bytes) => Body::Whole(bytes.clone()),
-            Content::Blob(blob) => self.blobs.open(task, blob, 0..blob.length),
+            Content::Blob(blob) => self.blobs.open(task, blob),
         }
     }
 
