@@ -29,10 +29,9 @@ async fn the_payload_is_its_input_the_call_is_in_its_environment_and_only_verifi
     lab.sidecar.call("tool", json!("")).await.error(403, "caller_not_allowed");
     let manifest = lab.get("/v1/agents/tool").await.ok()["manifest"].take();
     assert_eq!((&manifest["agent"]["max_concurrency"], &manifest["agent"]["run_timeout"]), (&json!(1), &json!(86_400)));
-    assert_mentions(
-        &lab.mesh.reach(&["run", "agent.yaml", "--exec", "--", "no-such-program"]).await.failure(),
-        "no-such-program",
-    );
+    for absent in ["no-such-program", "./no-such-script"] {
+        assert_mentions(&lab.mesh.reach(&["run", "agent.yaml", "--exec", "--", absent]).await.failure(), absent);
+    }
 }
 
 #[tokio::test]

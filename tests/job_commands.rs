@@ -1,5 +1,7 @@
 //! `reach job`, and settings files.
 
+use std::os::unix::fs::PermissionsExt;
+
 use crate::support::*;
 
 fn write_project(lab: &Lab, files: &[(&str, &str)]) {
@@ -42,6 +44,65 @@ async fn a_folder_is_sent_without_what_git_ignores_and_results_never_replace_the
         &lab.mesh.reach(&["job", "submit", "--dir", "p", "--", "true"]).await.failure(),
         "\"etc\" leads out",
     );
+}
+
+#[tokio::test]
+async fn many_small_results_that_share_stored_chunks_each_come_back_whole() {
+    let lab = Lab::start().await;
+    let _worker = lab.worker(&[]).await;
+    let (data, size) = (noise(12 << 20), 50_001);
+    lab.mesh.write("all", &data);
+    let id = lab.submit_job(script(&format!("split -b {size} \"$LAB/all\""))).await;
+    lab.succeeded(&id).await;
+    lab.mesh.reach(&["job", "get", &id, "--to", "back"]).await.ok();
+    let paths = lab.artifact_paths(&id).await;
+    let saved = paths.iter().map(|path| std::fs::read(lab.mesh.path("back").join(path)).unwrap());
+    assert!(saved.eq(data.chunks(size)));
+}
+
+#[tokio::test]
+async fn results_stay_on_the_worker_when_outputs_matches_none() {
+    let lab = Lab::start().await;
+    let _worker = lab.worker(&[]).await;
+    let id = lab.submit_job(json!({"command": "mkdir results; echo 1 >results/m", "outputs": ["result/*"]})).await;
+    lab.succeeded(&id).await;
+    let listed = lab.mesh.reach(&["job", "get", &id, "--json"]).await.json()["artifacts"][0].take();
+    assert_mentions(listed["path"].as_str().unwrap(), "outputs did not match");
+    lab.run_job(script("true")).await;
+    let (_, folder) = listed["left_at"].as_str().unwrap().split_once(':').unwrap();
+    assert_eq!(std::fs::read_to_string(format!("{folder}/results/m")).unwrap(), "1\n");
+}
+
+#[tokio::test]
+async fn a_script_that_cannot_start_says_why() {
+    let lab = Lab::start().await;
+    let _worker = lab.worker(&[]).await;
+    for (text, cause) in [("#!/bin/sh\r\ntrue\r\n", "CRLF"), ("#!/no/python\n", "\"/no/python\" is missing")] {
+        lab.mesh.write("run", text);
+        std::fs::set_permissions(lab.mesh.path("run"), std::fs::Permissions::from_mode(0o755)).unwrap();
+        assert_mentions(&lab.mesh.reach(&["job", "submit", "--follow", "--", "./run"]).await.stdout, cause);
+    }
+}
+
+#[tokio::test]
+async fn a_slip_in_the_settings_is_refused_and_never_drops_the_sandbox() {
+    let lab = Lab::start().await;
+    let submit = async |text: &str| {
+        lab.mesh.write("p/.agent-reach/config.yml", text);
+        lab.mesh.reach(&["job", "submit", "--dir", "p", "--dry-run", "--json", "--", "true"]).await
+    };
+    for (text, cause) in [
+        ("compute: {sandbox: docker}", "did you mean \"execution_mode\""),
+        ("compute: {execution_mod: docker}", "did you mean \"execution_mode\""),
+        ("sandbox: docker", "did you mean \"experiment_sandbox\""),
+        ("compute:\n\u{a0} execution_mode: docker", "no-break spaces at line 2"),
+        ("compute: {gpu_count: '2'}", "without quotes"),
+        ("compute: {}\n---\ncompute: {}", "single YAML document"),
+    ] {
+        assert_mentions(&submit(text).await.failure(), cause);
+    }
+    let foreign = "---\r\ntimeout: 5\r\ncompute: {remote_server: far, max_fix_attempts: 3}\r\n---\r\n";
+    assert_eq!(submit(foreign).await.json()["job"]["sandbox"], "ssh");
 }
 
 #[tokio::test]

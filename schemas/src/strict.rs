@@ -32,12 +32,22 @@ pub(crate) fn parse_knowing<'de, T: Deserialize<'de>>(
     serde_path_to_error::deserialize(source).map_err(|error| {
         let depth = error.path().iter().count();
         let (path, cause) = (error.path().to_string(), error.inner().to_string());
+        let said = || in_plain_words(&shortened(&cause));
         let also = if depth <= 1 { top_level } else { &[] };
         match suggestion(&cause, also) {
             Some(known) => format!("unknown field {}: did you mean \"{known}\"?", quoted(&path)),
-            None if depth == 0 || path == "?" => shortened(&cause),
-            None => format!("{}: {}", quoted(&path), shortened(&cause)),
+            None if depth == 0 || path == "?" => said(),
+            None => format!("{}: {}", quoted(&path), said()),
         }
+    })
+}
+
+/// Parsers name only the Rust type of a number.
+pub fn in_plain_words(cause: &str) -> String {
+    ["u8", "u16", "u32", "u64", "usize", "i32", "i64"].iter().fold(cause.to_owned(), |said, kind| {
+        said.replace(&format!("invalid {kind}"), "expected a whole number in range, without quotes,")
+            .replace(&format!("expected {kind}"), "expected a whole number in range, without quotes")
+            .replace(&format!("expected a nonzero {kind}"), "expected a whole number from 1 on, without quotes")
     })
 }
 

@@ -2,7 +2,8 @@
 
 use std::{fs, path::Path};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
+use reach_schemas::strict::in_plain_words;
 use serde::de::DeserializeOwned;
 
 use crate::host::files;
@@ -20,21 +21,21 @@ impl Document {
         let file = fs::metadata(path).with_context(|| format!("cannot read {name}"))?;
         ensure!(!file.is_dir(), "{name} is a folder: give {noun} as a JSON or YAML file");
         ensure!(file.len() <= limit as u64, "{name} is larger than the limit of {limit} bytes for {noun}");
-        Ok(Self {
-            text: files::read_text(path)?,
-            is_json: path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json")),
-        })
+        let text = files::read_text(path)?;
+        // To YAML they are part of a key, and what was meant to be nested would silently not be.
+        if let Some(index) = text.lines().position(|line| line.starts_with('\u{a0}')) {
+            bail!("{name} is indented with no-break spaces at line {}: type ordinary ones", index + 1);
+        }
+        Ok(Self { text, is_json: path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json")) })
     }
 }
 
-/// `no` and `on` are text, so that things can be called that.
+/// `no` and `on` are text, so that things can be called that. A `---` at the end starts no second document.
 pub fn from_yaml<T: DeserializeOwned>(text: &str) -> Result<T, String> {
     let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
+    let text = text.trim_end().strip_suffix("\n---").map_or(text, |rest| &text[..=rest.len()]);
     serde_saphyr::from_str_with_options(text, options).map_err(|error| {
-        // The library names only the Rust type.
-        let whole_numbers = ["u8", "u16", "u32", "u64", "i32", "i64"].map(|kind| format!("invalid {kind}"));
-        whole_numbers.iter().fold(error.to_string(), |said, kind| {
-            said.replace(kind, "expected a whole number in range, without quotes,")
-        })
+        let said = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+        in_plain_words(&said.replace("sequence start", "a list").replace("mapping start", "keys with values"))
     })
 }

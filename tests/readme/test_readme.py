@@ -104,12 +104,6 @@ def reader(tmp_path):
         yield Reader(tmp_path, cleanup)
 
 
-def workspace_packages():
-    members = re.search(r"^members = \[(.*?)\]", (ROOT / "Cargo.toml").read_text(), re.MULTILINE | re.DOTALL)[1]
-    manifests = [(ROOT / member / "Cargo.toml").read_text() for member in re.findall(r'"(.+?)"', members)]
-    return [re.search(r'^name = "(.+)"', manifest, re.MULTILINE)[1] for manifest in manifests]
-
-
 def without_pids(output):
     return re.sub(r'"pid": \d+', '"pid": 0', output).strip()
 
@@ -121,7 +115,7 @@ def test_every_snippet_does_what_the_readme_shows(reader):
         if words[0] == "make":
             reader.run("make", "-n", *words[1:])
         else:
-            assert words[:2] == ["cargo", "install"] and words[-1] in workspace_packages(), line
+            assert words[:2] == ["cargo", "install"] and (ROOT / words[-1] / "src/main.rs").exists(), line
 
     # Only `reach up` gets the address: `reach run` reads the same variable, and needs a port of its own.
     reader.start_line(reader.take("reach up"), until="reach ready", REACH_LISTEN=reader.address)
@@ -143,7 +137,7 @@ def test_every_snippet_does_what_the_readme_shows(reader):
     assert reader.run(sys.executable, "-c", call) == call.rpartition("# ")[2]
 
     reader.start_line(reader.take("reach run examples/research"), until="reach agents literature")
-    assert reader.shell("reach call literature 'learning rate'").startswith("Too high a learning rate")
+    assert reader.shell(reader.in_prose("reach call literature 'learning rate'")).startswith("Too high a learning rate")
 
     assert not reader.unread, f"This test does not run:\n{reader.unread[0]}"
 

@@ -178,7 +178,7 @@ impl<'de, Text: Deserialize<'de>> Deserialize<'de> for Command<Text> {
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged, deny_unknown_fields)]
-#[serde(expecting = "expected true, false, or an object with `capability` and `max_attempts`")]
+#[serde(expecting = "expected true or false, without quotes, or an object with `capability` and `max_attempts`")]
 pub enum AutoFix {
     Switch(bool),
     Terms {

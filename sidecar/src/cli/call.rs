@@ -36,7 +36,7 @@ pub struct Call {
     /// Speak as this agent
     #[arg(long, env = "REACH_CALL_SENDER", value_name = "ID")]
     sender: Option<AgentId>,
-    /// Give up after this long [default: wait as long as the run takes]
+    /// Give up after this long [default: 7d]
     #[arg(long, env = "REACH_TIMEOUT", value_name = "DURATION")]
     timeout: Option<Seconds>,
     /// Print the answer as the agent writes it

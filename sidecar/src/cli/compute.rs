@@ -1,14 +1,15 @@
 //! Settings files for jobs and workers: the project's, then the user's. They are OpenAGS's files, so other keys are ignored.
 
 use std::{
+    collections::BTreeMap,
     env,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 use anyhow::{anyhow, ensure};
-use reach_schemas::{AutoFix, JobRequest, SandboxKind, Seconds};
-use serde::Deserialize;
+use reach_schemas::{AutoFix, JobRequest, SandboxKind, Seconds, strict::quoted};
+use serde::{Deserialize, de::IgnoredAny};
 
 use crate::{
     document::{Document, from_yaml},
@@ -18,7 +19,25 @@ use crate::{
 const LARGEST_FILE: usize = 1 << 20;
 
 /// In a project's folder. The first that exists counts.
-const PROJECT_FILES: [&str; 2] = [".agent-reach/config.yaml", ".openags/config.yaml"];
+const PROJECT_FILES: [&str; 2] = [".agent-reach/config", ".openags/config"];
+const ENDINGS: [&str; 3] = ["yaml", "yml", "json"];
+
+/// Each key, with the other words that people would use for it.
+const TOP_KEYS: &[(&str, &[&str])] = &[
+    ("compute", &[]),
+    ("remote_servers", &[]),
+    ("experiment_sandbox", &["sandbox", "execution_mode"]),
+    ("experiment_timeout", &[]),
+    ("compute.gpu_count", &["gpu_count"]),
+];
+const BLOCK_KEYS: &[(&str, &[&str])] = &[
+    ("execution_mode", &["sandbox", "experiment_sandbox", "mode"]),
+    ("remote_server", &[]),
+    ("gpu_count", &["gpus", "gpu"]),
+    ("timeout", &[]),
+    ("experiment_timeout", &[]),
+    ("auto_fix", &[]),
+];
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -60,6 +79,33 @@ pub struct Compute {
     auto_fix: Option<AutoFix>,
 }
 
+fn parse(text: &str) -> Result<File, String> {
+    type Keys = BTreeMap<String, IgnoredAny>;
+
+    #[derive(Deserialize)]
+    struct Outline {
+        compute: Option<Keys>,
+    }
+
+    // Ignoring a slip would run a job outside the sandbox that was meant for it.
+    let refuse_slips = |keys: Option<Keys>, known: &[(&str, &[&str])]| {
+        for key in keys.iter().flat_map(Keys::keys).filter(|key| known.iter().all(|(own, _)| own != key)) {
+            let word = key.trim().to_lowercase();
+            let is_meant = |(own, others): &&(&str, &[&str])| {
+                others.contains(&word.as_str()) || strsim::osa_distance(&word, own) <= own.len().min(12) / 6
+            };
+            if let Some((meant, _)) = known.iter().find(is_meant) {
+                return Err(format!("unknown key {}: did you mean \"{meant}\"?", quoted(key)));
+            }
+        }
+        Ok(())
+    };
+    let file = from_yaml::<Option<File>>(text)?.unwrap_or_default();
+    refuse_slips(from_yaml(text).ok(), TOP_KEYS)?;
+    refuse_slips(from_yaml(text).ok().and_then(|Outline { compute }| compute), BLOCK_KEYS)?;
+    Ok(file)
+}
+
 impl Compute {
     /// `given` stands in for the project's file, which is otherwise looked for from `folder` upwards.
     pub fn load(given: Option<&Path>, folder: &Path) -> anyhow::Result<Self> {
@@ -67,7 +113,7 @@ impl Compute {
         let config_home =
             env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).or(home.as_ref().map(|home| home.join(".config")));
         let users = [
-            config_home.map(|folder| folder.join("agent-reach/config.yaml")),
+            config_home.map(|folder| folder.join("agent-reach/config")),
             home.as_ref().map(|home| home.join(PROJECT_FILES[1])),
         ];
         let folder = std::path::absolute(folder)?;
@@ -75,15 +121,16 @@ impl Compute {
         // Anyone can put a file into /tmp, and it would say where this user's code goes.
         let is_ours =
             |file: &PathBuf| file.metadata().is_ok_and(|file| file.uid() == rustix::process::getuid().as_raw());
-        let projects = given
-            .map(PathBuf::from)
-            .or_else(|| above.flat_map(|folder| PROJECT_FILES.map(|file| folder.join(file))).find(is_ours));
+        let spellings = |stem: PathBuf| ENDINGS.map(|ending| stem.with_extension(ending));
+        let stems = above.flat_map(|folder| PROJECT_FILES.map(|stem| folder.join(stem)));
+        let projects = given.map(PathBuf::from).or_else(|| stems.flat_map(spellings).find(is_ours));
         let mut settings = Self::default();
-        for path in projects.into_iter().chain(users.into_iter().flatten().filter(|file| file.is_file())) {
+        for path in
+            projects.into_iter().chain(users.into_iter().flatten().flat_map(spellings).filter(|file| file.is_file()))
+        {
             let text = Document::read(&path, "settings", LARGEST_FILE)?.text;
-            let file: Option<File> =
-                from_yaml(&text).map_err(|cause| anyhow!("{} is not valid: {cause}", path.display()))?;
-            settings.fill_from(file.unwrap_or_default(), home.as_deref());
+            let file = parse(&text).map_err(|cause| anyhow!("{} is not valid: {cause}", path.display()))?;
+            settings.fill_from(file, home.as_deref());
         }
         Ok(settings)
     }
@@ -118,7 +165,7 @@ impl Compute {
 
     /// Fills in what a job leaves open.
     pub fn complete(self, job: &mut JobRequest) -> anyhow::Result<()> {
-        job.sandbox = job.sandbox().or(self.sandbox);
+        job.sandbox = job.sandbox().or(self.sandbox).or(self.remote_server.as_ref().map(|_| SandboxKind::Ssh));
         if job.sandbox == Some(SandboxKind::Ssh) && job.remote_server.is_none() {
             let is_known =
                 |name: &String| self.servers.is_empty() || self.servers.iter().any(|server| server.name == *name);

@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{
+    compute::Compute,
     options::{ClientOptions, Place},
     output,
 };
@@ -63,6 +64,11 @@ impl Doctor {
         let mut checks = vec![
             Check::new("data folder", Verdict::Failed, check_data_dir(place)),
             Check::new("nats-server", program_matters, self.check_program().await),
+            Check::new(
+                "settings",
+                Verdict::Warning,
+                Compute::load(None, ".".as_ref()).map(|_| "none is faulty".into()),
+            ),
         ];
         if let Ok(broker) = place.broker(&self.broker) {
             checks.push(Check::new("NATS", Verdict::Failed, check_broker(&broker, place).await));

@@ -59,7 +59,7 @@ enum Command {
     Discover(discover::Discover),
     /// Call an agent and print its reply
     Call(call::Call),
-    /// List, show, wait for, cancel or retry tasks
+    /// List, show, wait for, cancel, retry or rate tasks
     Task(task::Task),
     /// Search the log of calls
     Calls(calls::Calls),

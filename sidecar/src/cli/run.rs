@@ -156,8 +156,8 @@ impl Run {
         command.env_clear().envs(launchpad.environment(&first.id).await?).env("PORT", &port);
         let secret = first.secret.clone().unwrap_or_else(|| Secret::generate("").expose().into());
         command.env("REACH_AGENT_SECRET", &secret);
-        let server =
-            server.insert(Child::spawn(&mut command).with_context(|| format!("cannot start {:?}", self.command[0]))?);
+        let started = Child::spawn(&mut command).map_err(|error| host::why_not_started(command.as_std(), &error));
+        let server = server.insert(started.map_err(anyhow::Error::msg)?);
         let equip = async |manifest: &mut Manifest, _: Option<&Path>, _: Option<&str>| {
             ensure!(
                 (&manifest.agent.id, &manifest.agent.endpoint, &manifest.agent.secret)
@@ -188,8 +188,12 @@ fn locate(program: &str, folder: &Path) -> anyhow::Result<OsString> {
         ensure!(is_there, "there is no program {program:?} on the PATH");
         return Ok(program.into());
     }
+    if folder.join(program).exists() {
+        return Ok(program.into());
+    }
     let here = std::path::absolute(program)?;
-    Ok(if folder.join(program).exists() || !here.exists() { program.into() } else { here.into() })
+    ensure!(here.exists(), "there is no program {program:?}, in {} or here", folder.display());
+    Ok(here.into())
 }
 
 /// With the free port, unless the manifest names its own.

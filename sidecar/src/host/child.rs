@@ -1,7 +1,8 @@
 //! A child process that cannot outlive this one.
 
 use std::{
-    io,
+    fs::File,
+    io::{self, BufRead, BufReader, Read},
     process::{ExitStatus, Stdio},
     time::Duration,
 };
@@ -49,5 +50,22 @@ impl Child {
 impl Drop for Child {
     fn drop(&mut self) {
         let _ = kill_process_group(self.group, Signal::KILL);
+    }
+}
+
+/// The system says "no such file" also of a script whose interpreter is missing.
+pub fn why_not_started(command: &std::process::Command, error: &io::Error) -> String {
+    let program = command.get_program();
+    let first_line = || {
+        let file = File::open(command.get_current_dir().unwrap_or(".".as_ref()).join(program)).ok()?;
+        let line = String::from_utf8(BufReader::new(file.take(256)).split(b'\n').next()?.ok()?).ok()?;
+        (error.kind() == io::ErrorKind::NotFound && program.as_encoded_bytes().contains(&b'/')).then_some(line)
+    };
+    match first_line().as_deref().and_then(|line| line.strip_prefix("#!")) {
+        Some(line) if line.ends_with('\r') => {
+            format!("cannot start {program:?}: its lines end in CRLF; save it with LF")
+        }
+        Some(line) => format!("cannot start {program:?}: its interpreter {:?} is missing", line.trim()),
+        None => format!("cannot start {program:?}: {error}"),
     }
 }

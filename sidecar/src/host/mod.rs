@@ -11,7 +11,7 @@ use std::{
     sync::Arc,
 };
 
-pub use child::Child;
+pub use child::{Child, why_not_started};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 pub use supervised::{Finish, Plan, SUPERVISE, Streams};
 pub use supervisor::{exit_code, supervise};

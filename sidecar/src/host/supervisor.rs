@@ -22,7 +22,10 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use super::supervised::{Finish, Plan, Report};
+use super::{
+    supervised::{Finish, Plan, Report},
+    why_not_started,
+};
 use crate::stored::to_json;
 
 /// What a finished command leaves behind gets no longer than this to end by itself.
@@ -58,7 +61,7 @@ pub async fn supervise() -> io::Result<()> {
         match command.env_clear().envs(plan.env).process_group(0).spawn() {
             Ok(child) => tree.root = Some(Pid::from_child(&child)),
             Err(error) => {
-                let cause = format!("cannot start {:?}: {error}", plan.command[0]);
+                let cause = why_not_started(&command, &error);
                 report(Report::Finished(Finish::NotStarted(cause))).await;
                 return Ok(());
             }

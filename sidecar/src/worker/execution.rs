@@ -59,7 +59,8 @@ impl Execution<'_> {
     pub async fn run(mut self) -> Option<JobOutcome> {
         let (claim, token) = (self.claim, self.claim.holder.claim);
         let working = async {
-            let (end, log, outputs) = self.run_attempts().await?;
+            let (end, log, mut outputs) = self.run_attempts().await?;
+            outputs.has_succeeded = end.outcome == JobOutcome::Succeeded;
             // The whole tree is dead, and an upload can take long.
             self.cards.locks.clear();
             self.worker.release_cards(claim.job().id);
@@ -247,14 +248,14 @@ impl Execution<'_> {
             .await;
             anyhow::Ok((Source { is_fix: true, ..source }, diff))
         };
-        let fixed = tokio::select! {
-                    biased;
-                    () = self.claim.signals.until(|_| true) => {
-        let is_over = self.claim.signals.halted() == Some(Halt::Cancelled);
-        return (if is_over { end } else { self.end(JobOutcome::HandedBack, "its worker was stopped") }, None);
-        }
-                    fixed = fixing => fixed,
-                };
+        let Some(fixed) = (tokio::select! {
+            biased;
+            () = self.claim.signals.until(|_| true) => None,
+            fixed = fixing => Some(fixed),
+        }) else {
+            let is_over = self.claim.signals.halted() == Some(Halt::Cancelled);
+            return (if is_over { end } else { self.end(JobOutcome::HandedBack, "its worker was stopped") }, None);
+        };
         match fixed {
             Ok(fix) => (end, Some(fix)),
             Err(why_not) => {

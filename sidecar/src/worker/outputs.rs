@@ -38,10 +38,15 @@ pub struct Outputs {
     globs: Option<GlobSet>,
     /// The files that the job came with.
     before: HashMap<PathBuf, Stamp>,
+    pub has_succeeded: bool,
 }
 
 fn stamp(file: &Metadata) -> Stamp {
     (file.len(), [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()])
+}
+
+fn is_cache(path: &Path) -> bool {
+    path.iter().any(|part| part == "__pycache__")
 }
 
 /// A link counts as the file that it leads to, if that lies in the job's folder. Nothing outside is ever found.
@@ -59,16 +64,33 @@ impl Outputs {
     /// Takes note of what is in the job's folder before it runs.
     pub fn before(folder: &Path, globs: Option<&[String]>) -> anyhow::Result<Self> {
         let globs = globs.map(patterns).transpose().map_err(anyhow::Error::msg)?;
-        Ok(Self { globs, before: files_in(folder, WORK).map(|(path, file)| (path, stamp(&file))).collect() })
+        let before = files_in(folder, WORK).map(|(path, file)| (path, stamp(&file))).collect();
+        Ok(Self { globs, before, has_succeeded: false })
     }
 
     /// Whether a file at this path in the job's folder is kept, given that the job has written it.
     pub fn wants(&self, path: &Path) -> bool {
         match (path.strip_prefix(WORK), &self.globs) {
             (Ok(path), Some(globs)) => globs.is_match(path),
-            (Ok(path), None) => !path.iter().any(|part| part == "__pycache__"),
+            (Ok(path), None) => !is_cache(path),
             (Err(_), _) => path.starts_with(OUTPUT),
         }
+    }
+
+    /// A job that succeeds and makes files, of which its globs match none, has a slip in them. Its work must not go.
+    /// `place` is where its working folder is.
+    pub fn missed(&self, files: impl Iterator<Item = (PathBuf, u64)>, place: String) -> Option<Left> {
+        self.globs.as_ref().filter(|globs| self.has_succeeded && !globs.is_empty())?;
+        let mut made = None;
+        for (path, size) in files.filter(|(path, _)| path.starts_with(WORK)) {
+            if self.wants(&path) {
+                return None;
+            }
+            if !self.before.contains_key(&path) && !is_cache(&path) {
+                *made.get_or_insert(0) += size;
+            }
+        }
+        Some((Path::new(WORK).join("(all that outputs did not match)"), made?, place))
     }
 
     /// By the artifact's path. Where both folders have the same, the working folder's goes under `work/`.
@@ -107,15 +129,18 @@ impl Outputs {
         mut writer: ArtifactWriter<'_>,
         worker: &Name,
         folder: &Path,
-        left: Vec<Left>,
+        mut left: Vec<Left>,
     ) -> Option<Blob> {
-        let mut must_stay = !left.is_empty();
+        let (owned, place) = (folder.to_owned(), format!("{worker}:{}", folder.join(WORK).display()));
+        let (mut must_stay, chosen) = blocking(move || {
+            left.extend(self.missed(files_in(&owned, WORK).map(|(path, file)| (path, file.len())), place));
+            (!left.is_empty(), self.choose(&owned, left))
+        })
+        .await;
         let mut place_of = |path: &Path| {
             must_stay = true;
             format!("{worker}:{}", folder.join(path).display())
         };
-        let owned = folder.to_owned();
-        let chosen = blocking(move || self.choose(&owned, left)).await;
         let beyond: Vec<_> = chosen.values().skip(MOST_FILES).map(|(_, size, _)| *size).collect();
         for (name, (path, size, place)) in chosen.into_iter().take(MOST_FILES) {
             let is_stored = match name.to_str().filter(|_| place.is_none() && size <= LARGEST_FILE) {

@@ -29,7 +29,7 @@ class Settings(NamedTuple):
         if self.token or not self.token_file:
             return self.token
         try:
-            if token := Path(self.token_file).read_text().strip():
+            if token := Path(self.token_file).read_text("utf-8-sig").strip():
                 return token
             cause = "it is empty"
         except OSError as error:

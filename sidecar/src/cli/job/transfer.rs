@@ -80,7 +80,7 @@ pub async fn download(
     for Artifact { path, left_at, .. } in &artifacts {
         left_at
             .as_ref()
-            .inspect(|place| eprintln!("{}", output::plain(&format!("{path} could not be stored. It is at {place}"))));
+            .inspect(|place| eprintln!("{}", output::plain(&format!("{path} was not stored. It is at {place}"))));
     }
     kept.iter()
         .for_each(|path| eprintln!("{} is there already and differs; --force replaces it.", output::plain(path)));

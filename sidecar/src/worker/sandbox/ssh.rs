@@ -353,10 +353,8 @@ impl Sandbox for Ssh {
             // What the job has deleted there must not come back from the copy here.
             let deleted = files_in(folder, WORK).filter(|(path, _)| !there.contains_key(path));
             deleted.for_each(|(path, _)| _ = std::fs::remove_file(folder.join(path)));
-            let wanted = there
-                .into_iter()
-                .filter_map(|(path, size)| Some((path, size?)))
-                .filter(|(path, _)| outputs.wants(path));
+            let files = || there.iter().filter_map(|(path, size)| Some((path.clone(), (*size)?)));
+            let wanted = files().filter(|(path, _)| outputs.wants(path));
             let (small, mut staying): (Vec<_>, Vec<_>) = wanted.partition(|(_, size)| *size <= LARGEST_FILE);
             let paths: Vec<u8> =
                 small.iter().flat_map(|(path, _)| [path.as_os_str().as_bytes(), b"\0"].concat()).collect();
@@ -366,7 +364,8 @@ impl Sandbox for Ssh {
                 tracing::warn!(%job, host = self.server.name, %error, "cannot fetch the job's files; they stay there");
                 staying.extend(small);
             }
-            staying.into_iter().map(left).collect()
+            let missed = outputs.missed(files(), left((WORK.into(), 0)).2);
+            staying.into_iter().map(left).chain(missed).collect()
         }
         .boxed()
     }
