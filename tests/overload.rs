@@ -166,9 +166,7 @@ async fn ten_times_the_load_that_an_agent_can_serve_leaves_it_working() {
     let (answers, _) = beside_small_calls(&near, join_all((0..1200).map(call))).await;
 
     for answer in answers.iter().filter(|answer| answer.status != 200) {
-        assert!(
-            ["overloaded", "deadline_exceeded", "agent_unreachable"].map(Some).contains(&answer.header("reach-error"))
-        );
+        assert!(["overloaded", "deadline_exceeded"].map(Some).contains(&answer.header("reach-error")));
     }
     let later = |status| answers[600..].iter().filter(|answer| answer.status == status).count();
     assert!(later(200) > 10 && later(429) > 300, "{} served, {} refused", later(200), later(429));

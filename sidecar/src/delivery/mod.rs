@@ -183,8 +183,11 @@ impl Delivery {
         let name = capability.map(|capability| &capability.name);
         let (mut visit, mut stage) = (Visit::new(self, parcel.seat(name)), Stage::InLine);
         let delivering = async {
-            let slot = setup.slots.take(parcel.agent, parcel.deadline).await?;
-            stage = Stage::Connecting;
+            let (arrived, slot) = (Instant::now(), setup.slots.take(parcel.agent, parcel.deadline).await?);
+            // A call that has spent most of its time in line has not shown that the endpoint is slow.
+            if arrived.elapsed() < parcel.deadline.saturating_duration_since(arrived) / 2 {
+                stage = Stage::Connecting;
+            }
             let connection = connect(resident, setup, capability).await?;
             stage = Stage::Sent;
             let (envelope, payload) = (parcel.envelope, &parcel.payload.bytes);
@@ -222,7 +225,7 @@ fn too_late(agent: &AgentId, stage: Stage) -> Error {
     };
     match stage {
         Stage::Checking => timed_out("never got the call: its input_schema takes too long to check"),
-        Stage::InLine => timed_out("had no free slot before the timeout, so it never got the call"),
+        Stage::InLine => timed_out("had no free slot in time, so it never got the call"),
         Stage::Connecting => ErrorCode::AgentUnreachable.because("its endpoint accepted no connection in time"),
         Stage::Sent => timed_out("got the call but did not finish before the timeout").delivered(Delivered::Yes),
     }
