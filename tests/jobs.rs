@@ -323,3 +323,19 @@ async fn ended_jobs_are_removed_with_their_files_in_time_and_waiting_ones_are_no
     let _later = lab.worker(&["--queue", "later"]).await;
     assert_eq!(lab.succeeded(&waiting).await, "whole");
 }
+
+#[tokio::test]
+async fn a_job_that_never_starts_is_counted_whoever_ends_it() {
+    let mut lab = Lab::start().await;
+    let _worker = lab.worker(&["--lease", "8s"]).await;
+    let first = lab.submit_job(script("until [ -e $LAB/go ]; do sleep 0.1; done; exit 1")).await;
+    let second = lab.submit_job(json!({"command": "true", "after": [first]})).await;
+    lab.sidecar.process.kill();
+    lab.mesh.write("go", "");
+    // Longer than a steward's term, so that the worker has taken over.
+    sleep(seconds(6.0)).await;
+    lab.sidecar.restart().await;
+    assert_eq!(lab.ended(&second).await["attempts"], json!([]));
+    lab.cancel_job(&lab.submit_job(json!({"command": "true", "queue": "unserved"})).await).await;
+    until("both are counted", async || lab.metric("reach_jobs_unstarted_total", &[]).await == 2.0).await;
+}

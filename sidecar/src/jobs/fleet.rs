@@ -31,6 +31,8 @@ pub struct Tally {
     pub waited_ms: u64,
     /// Attempts by their outcome.
     pub ended: BTreeMap<String, u64>,
+    /// Jobs that it settled as steward, before their first attempt.
+    pub unstarted: BTreeMap<String, u64>,
 }
 
 impl Offer {
@@ -98,6 +100,7 @@ impl Jobs {
             started: offer.tally.started,
             waited: Duration::from_millis(offer.tally.waited_ms),
             ended: offer.tally.ended.clone(),
+            unstarted: offer.tally.unstarted.clone(),
         });
         Ok(JobsSnapshot {
             queues,

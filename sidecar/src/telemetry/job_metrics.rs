@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use parking_lot::Mutex;
 use prometheus::{CounterVec, Gauge, IntCounterVec, IntGauge, IntGaugeVec, Registry, opts};
 use reach_schemas::GpuState;
 
@@ -12,6 +13,8 @@ pub struct JobMetrics {
     oldest: IntGaugeVec,
     running: IntGauge,
     unstarted: IntCounterVec,
+    /// Those that this process has ended, by outcome.
+    own_unstarted: Mutex<BTreeMap<String, u64>>,
     workers: IntGauge,
     gpus: IntGaugeVec,
     started: IntCounterVec,
@@ -34,6 +37,7 @@ pub struct WorkerSnapshot {
     pub started: u64,
     pub waited: Duration,
     pub ended: BTreeMap<String, u64>,
+    pub unstarted: BTreeMap<String, u64>,
 }
 
 impl JobMetrics {
@@ -48,9 +52,10 @@ impl JobMetrics {
             running: gauge("reach_jobs_running", "Running jobs in the whole mesh.")?,
             unstarted: counter(
                 "reach_jobs_unstarted_total",
-                "Jobs that this process ended before any run.",
-                &["outcome"],
+                "Jobs that a worker, or this sidecar, ended before any run.",
+                &["worker", "outcome"],
             )?,
+            own_unstarted: Mutex::default(),
             workers: gauge("reach_workers", "Live workers in the mesh.")?,
             gpus: gauges("reach_gpus", "The GPUs of each worker, by state.", &["worker", "state"])?,
             started: counter("reach_jobs_started_total", "Jobs that a worker has started.", &["worker"])?,
@@ -61,12 +66,16 @@ impl JobMetrics {
     }
 
     pub fn count_unstarted(&self, outcome: &str) {
-        self.unstarted.with_label_values(&[outcome]).inc();
+        *self.own_unstarted.lock().entry(outcome.into()).or_default() += 1;
+    }
+
+    pub fn unstarted(&self) -> BTreeMap<String, u64> {
+        self.own_unstarted.lock().clone()
     }
 
     pub fn show(&self, now: JobsSnapshot) {
         [&self.waiting, &self.oldest, &self.gpus].iter().for_each(|metric| metric.reset());
-        [&self.started, &self.attempts].iter().for_each(|metric| metric.reset());
+        [&self.started, &self.attempts, &self.unstarted].iter().for_each(|metric| metric.reset());
         self.waited.reset();
         for (queue, (waiting, oldest)) in &now.queues {
             self.waiting.with_label_values(&[queue]).set(*waiting as i64);
@@ -75,14 +84,19 @@ impl JobMetrics {
         self.running.set(now.running as i64);
         self.workers.set(now.workers.len() as i64);
         self.fill.set(now.fill);
-        for WorkerSnapshot { name, gpu_states, started, waited, ended } in &now.workers {
+        let show_outcomes = |metric: &IntCounterVec, worker: &str, counts: &BTreeMap<String, u64>| {
+            counts.iter().for_each(|(outcome, count)| metric.with_label_values(&[worker, outcome]).inc_by(*count));
+        };
+        show_outcomes(&self.unstarted, "", &self.unstarted());
+        for WorkerSnapshot { name, gpu_states, started, waited, ended, unstarted } in &now.workers {
             for state in [GpuState::Free, GpuState::InUse, GpuState::Occupied] {
                 let count = gpu_states.iter().filter(|found| **found == state).count();
                 self.gpus.with_label_values(&[name.as_str(), state.into()]).add(count as i64);
             }
             self.started.with_label_values(&[name]).inc_by(*started);
             self.waited.with_label_values(&[name]).inc_by(waited.as_secs_f64());
-            ended.iter().for_each(|(outcome, count)| self.attempts.with_label_values(&[name, outcome]).inc_by(*count));
+            show_outcomes(&self.attempts, name, ended);
+            show_outcomes(&self.unstarted, name, unstarted);
         }
     }
 }

@@ -13,7 +13,7 @@ use super::{
     sandbox::{Local, Sandbox},
     schedule::{Placement, Use, pick},
 };
-use crate::jobs::{self, Board, Holder, Offer, Record, misfit};
+use crate::jobs::{self, Board, Holder, Offer, Record, Tally, misfit};
 
 /// While cards that a job waits for are held by others, who will not tell us when they let go.
 const LOOK_AGAIN: Duration = Duration::from_millis(500);
@@ -57,10 +57,8 @@ impl Worker {
             profiles: settings.profiles.keys().cloned().collect(),
             secrets: settings.secrets.keys().cloned().collect(),
         };
-        (
-            Offer { worker, allow: settings.allow.clone(), lasts: Seconds(settings.lease), tally: state.tally.clone() },
-            uses,
-        )
+        let tally = Tally { unstarted: self.router.metrics.jobs.unstarted(), ..state.tally.clone() };
+        (Offer { worker, allow: settings.allow.clone(), lasts: Seconds(settings.lease), tally }, uses)
     }
 
     pub(super) async fn place_jobs(self: Arc<Self>) {
