@@ -5,6 +5,7 @@
 mod compose;
 mod docker_jobs;
 mod image;
+mod memory_cap;
 mod monitoring;
 mod second_machine;
 mod ssh_jobs;

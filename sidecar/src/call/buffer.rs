@@ -1,7 +1,10 @@
 //! Room for bodies in memory, counted in bytes over the whole process.
 
 use std::{
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    sync::{
+        LazyLock,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -10,12 +13,23 @@ use reach_schemas::{Delivered, Error, ErrorCode, Result, Seconds};
 use tokio::{sync::Notify, time::timeout};
 
 use super::HTTP_BUFFER;
+use crate::host;
 
 const MIB: usize = 1 << 20;
 
 /// A body below this size may use the reserve, so that large ones cannot crowd it out.
 const MODEST: usize = MIB;
 const RESERVE: usize = 64 * MIB;
+
+/// Enough for all budgets at once, and for the copies made while bodies grow. Under a lower cap they shrink with it.
+const AMPLE_MEMORY: u64 = 3 << 30;
+
+static SHARE: LazyLock<f64> =
+    LazyLock::new(|| host::memory_cap().map_or(1.0, |cap| cap.min(AMPLE_MEMORY) as f64 / AMPLE_MEMORY as f64));
+
+fn within_cap(size: usize) -> usize {
+    (size as f64 * *SHARE) as usize
+}
 
 /// A payload that finds no room is refused soon, while that is still harmless.
 pub static PAYLOADS: Budget = Budget::new("payloads", 512 * MIB, Duration::from_secs(3), Delivered::No);
@@ -80,15 +94,16 @@ impl Room {
             }
         };
         Box::pin(timeout(*patience, waiting)).await.map_err(|_| {
+            let mebibytes = within_cap(*limit) / MIB;
             let message =
-                format!("A sidecar on the way already holds {} MiB of {contents}. Try again later.", limit / MIB);
+                format!("A sidecar on the way has filled its {mebibytes} MiB for {contents}. Try again later.");
             overloaded(message).delivered(*delivered)
         })
     }
 
     /// A body's own share does not count against it. So the largest of several that grow can always finish.
     fn try_grow_to(&mut self, size: usize) -> bool {
-        let (more, limit) = (size - self.size, self.budget.limit + if size < MODEST { RESERVE } else { 0 });
+        let (more, limit) = (size - self.size, within_cap(self.budget.limit + if size < MODEST { RESERVE } else { 0 }));
         let grown = |held: usize| (held - self.size + more <= limit.max(more)).then_some(held + more);
         let fits = self.budget.held.fetch_update(Relaxed, Relaxed, grown).is_ok();
         if fits {

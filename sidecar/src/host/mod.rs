@@ -8,6 +8,7 @@ mod supervisor;
 use std::{
     fs, io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
+    path::Path,
     sync::Arc,
 };
 
@@ -68,4 +69,19 @@ pub fn raise_open_file_limit() {
 
 pub fn open_file_limit() -> usize {
     getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
+}
+
+/// The lowest limit of this process's control groups and those above them, as a container or systemd sets it.
+pub fn memory_cap() -> Option<u64> {
+    let groups = fs::read_to_string("/proc/self/cgroup").ok()?;
+    let cap_of = |line: &str| {
+        let (root, file, group) = match line.split_once(':')?.1.split_once(':')? {
+            ("", group) => ("/sys/fs/cgroup", "memory.max", group),
+            ("memory", group) => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", group),
+            _ => return None,
+        };
+        let read = |group: &Path| fs::read_to_string(format!("{root}{}/{file}", group.display())).ok();
+        Path::new(group).ancestors().filter_map(|group| read(group)?.trim().parse().ok()).min()
+    };
+    groups.lines().filter_map(cap_of).min()
 }
