@@ -96,6 +96,7 @@ async fn a_slip_in_the_settings_is_refused_and_never_drops_the_sandbox() {
         ("compute: {execution_mod: docker}", "did you mean \"execution_mode\""),
         ("sandbox: docker", "did you mean \"experiment_sandbox\""),
         ("compute:\n\u{a0} execution_mode: docker", "no-break spaces at line 2"),
+        ("compute:\n  execution_mode:\u{a0}docker", "line 2 has a no-break space"),
         ("compute: {gpu_count: '2'}", "without quotes"),
         ("compute: {}\n---\ncompute: {}", "single YAML document"),
     ] {

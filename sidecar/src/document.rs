@@ -36,6 +36,11 @@ pub fn from_yaml<T: DeserializeOwned>(text: &str) -> Result<T, String> {
     let text = text.trim_end().strip_suffix("\n---").map_or(text, |rest| &text[..=rest.len()]);
     serde_saphyr::from_str_with_options(text, options).map_err(|error| {
         let said = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-        in_plain_words(&said.replace("sequence start", "a list").replace("mapping start", "keys with values"))
+        let said =
+            in_plain_words(&said.replace("sequence start", "a list").replace("mapping start", "keys with values"));
+        match text.lines().position(|line| line.contains(":\u{a0}")) {
+            Some(index) => format!("{said} (line {} has a no-break space after a colon)", index + 1),
+            None => said,
+        }
     })
 }
