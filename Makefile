@@ -7,11 +7,22 @@ TEST_TOOLS := target/tools/test
 # clients/python/check.sh checks the types of its client and of examples/langchain, whose libraries it has.
 PYTHON_SOURCE = $(shell find examples benches sidecar/src -name '*.py' -not -path 'examples/langchain/*')
 PYTEST = REACH="$(REACH)" PYTHONPATH="$(CURDIR)/clients/python/src" $(TEST_TOOLS)/bin/pytest --quiet -p no:cacheprovider
+# The nats-server of the tests and benchmarks. `reach` takes the newest that it finds.
+NATS := target/tools/nats
+OLDEST_NATS := target/tools/nats-2.10
+RELEASED := target/tools/released
+export PATH := $(CURDIR)/$(NATS)/bin:$(PATH)
+ifeq ($(shell uname -s),Darwin)
+GET_NATS = scripts/setup.sh nats-server
+else
+GET_NATS = test -x $(NATS)/bin/nats-server || $(REACH) setup --fetch-nats --data-dir $(NATS)
+endif
+STORAGE_TESTS := storage:: provisioning:: managed_server:: task_recovery:: job_recovery:: late_writes:: soak::nothing
 SEED := $(or $(SEED),$(shell date +%s))
 SOAK_SECONDS := 180
-SOAK = SOAK_SEED=$(SEED) SOAK_SECONDS=$(SOAK_SECONDS) cargo test --locked --test black_box soak::nothing -- --nocapture
+SOAK = SOAK_SEED=$(SEED) SOAK_SECONDS=$(SOAK_SECONDS) cargo test --workspace --locked --test black_box soak::nothing -- --nocapture
 
-.PHONY: help demo test test-all test-clients test-doors test-current-nats soak lint bench schemas dist
+.PHONY: help demo test test-all test-clients test-doors test-oldest-nats soak lint bench schemas dist
 # The package manager takes one installation at a time, and cargo is parallel by itself.
 .NOTPARALLEL:
 
@@ -19,37 +30,46 @@ help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-19s%s\n", $$1, $$2 }' Makefile
 
 demo: ## Show discovery, a call, a refused loop, a failover and an experiment
-	@scripts/setup.sh cargo cc nats-server python3
+	@scripts/setup.sh cargo cc python3
 	cargo build --locked -p agent-reach
+	@$(GET_NATS)
 	REACH="$(REACH)" python3 examples/demo.py
 
 test: ## Run the unit and black-box tests, then the demo
-	@scripts/setup.sh cargo cc nats-server procps python3-venv
+	@scripts/setup.sh cargo cc git procps python3-venv
+	cargo test --workspace --locked --no-run
+	@$(GET_NATS)
 	cargo test --workspace --locked
 	REACH="$(REACH)" python3 examples/demo.py
 
-test-all: test test-clients test-doors $(DEV_TOOLS)/installed ## All three, and the tests with Docker, sshd and Prometheus (Debian only)
-	@scripts/setup.sh docker compose busybox sshd system-python prometheus systemd-analyze
-	TEST_NATS_SERVER="$(CURDIR)/$(DEV_TOOLS)/bin/nats-server" RUST_TEST_THREADS=3 cargo test --workspace --locked --test system
+test-all: test test-clients test-doors $(RELEASED)/built ## All three, and the system tests: Docker, sshd, power cuts, upgrades (Debian 12, as root)
+	@scripts/setup.sh docker compose busybox sshd system-python prometheus systemd-analyze mkfs.ext4
+	RUST_TEST_THREADS=3 cargo test --workspace --locked --test system
 
 test-clients: ## Package each client, install it elsewhere, and test it there
-	@scripts/setup.sh cargo cc git nats-server python3-venv node tsc
+	@scripts/setup.sh cargo cc git python3-venv node tsc
 	cargo build --locked -p agent-reach
+	@$(GET_NATS)
 	for client in python typescript rust; do REACH="$(REACH)" clients/$$client/check.sh || exit; done
 
 test-doors: $(TEST_TOOLS)/installed ## Test MCP, A2A, the OpenAPI file, the dashboard and the README from outside
-	@scripts/setup.sh cargo cc curl nats-server chromium
+	@scripts/setup.sh cargo cc curl chromium
 	cargo build --locked -p agent-reach
+	@$(GET_NATS)
 	for suite in protocols browser readme; do $(PYTEST) tests/$$suite || exit; done
 
-test-current-nats: $(DEV_TOOLS)/installed ## Run the black-box tests against a current nats-server
+test-oldest-nats: ## Run the black-box tests that touch storage against nats-server 2.10 (Debian only)
 	@scripts/setup.sh cargo cc procps python3
-	TEST_NATS_SERVER="$(CURDIR)/$(DEV_TOOLS)/bin/nats-server" cargo test --workspace --locked --test black_box
+	cargo test --workspace --locked --no-run
+	@test -x $(OLDEST_NATS)/bin/nats-server || $(REACH) setup --fetch-nats --debian-suite trixie --data-dir $(OLDEST_NATS)
+	TEST_NATS_SERVER="$(CURDIR)/$(OLDEST_NATS)/bin/nats-server" cargo test --workspace --locked --test black_box -- $(STORAGE_TESTS)
 
-soak: $(DEV_TOOLS)/installed ## Run the fault test for minutes, on one server and on a cluster; SEED=n repeats a run
-	@scripts/setup.sh cargo cc nats-server python3
+soak: ## Run the fault test for minutes, on one server and on a cluster; SEED=n repeats a run
+	@scripts/setup.sh cargo cc python3
+	cargo test --workspace --locked --no-run
+	@$(GET_NATS)
 	SOAK_NODES=1 $(SOAK)
-	SOAK_NODES=3 TEST_NATS_SERVER="$(CURDIR)/$(DEV_TOOLS)/bin/nats-server" $(SOAK)
+	SOAK_NODES=3 $(SOAK)
 
 lint: $(DEV_TOOLS)/installed ## Check the format, lints and types; test-clients checks the types of the clients
 	@scripts/setup.sh cargo cc rustfmt clippy
@@ -59,9 +79,11 @@ lint: $(DEV_TOOLS)/installed ## Check the format, lints and types; test-clients 
 	$(DEV_TOOLS)/bin/ruff format --check
 	$(DEV_TOOLS)/bin/mypy --strict $(PYTHON_SOURCE)
 
+bench: REACH = $(or $(CARGO_TARGET_DIR),target)/release/reach
 bench: $(BENCH_TOOLS)/installed ## Run the benchmarks; options go in ARGS="..."
-	@scripts/setup.sh cargo cc curl nats-server procps wrk nginx redis-server tsp prometheus node tsc
+	@scripts/setup.sh cargo cc curl procps wrk nginx redis-server tsp prometheus node tsc
 	cargo build --release --workspace --locked
+	@$(GET_NATS)
 	$(BENCH_TOOLS)/bin/python benches/run.py $(ARGS)
 
 schemas: ## Regenerate the JSON Schema and OpenAPI files in schemas/
@@ -72,6 +94,10 @@ dist: ## Build the program with its completions, and the clients' packages, into
 	@scripts/setup.sh cargo cc python3-venv node tsc
 	cargo build --release --locked -p agent-reach
 	scripts/dist.sh "$(or $(CARGO_TARGET_DIR),target)/release/reach" target/dist
+
+$(RELEASED)/built: scripts/build-released.sh
+	scripts/build-released.sh $(RELEASED)
+	@touch $@
 
 $(DEV_TOOLS)/installed: scripts/requirements.txt
 $(BENCH_TOOLS)/installed: benches/requirements.txt

@@ -1,4 +1,4 @@
-"""Keyed calls beside an Envoy pair, and async tasks beside Celery, on three kinds of server."""
+"""Keyed calls beside an Envoy pair, and async tasks beside Celery, on the default server and on one that does not sync."""
 
 from __future__ import annotations
 
@@ -8,27 +8,26 @@ import subprocess
 
 import peers
 from celery_peer import Celery
-from lab import BUILT, TOOLS, Lab, Target, free_port, installed, median_ms, payload, print_table
+from lab import BUILT, Lab, Target, free_port, installed, median_ms, payload, print_table
 from mesh import ASYNC, KEYED, Mesh
 
-CURRENT = str(TOOLS / "nats-server")
+SERVER = installed("nats-server")
 
 
 def meshes(lab: Lab, agent: int) -> dict[str, Mesh]:
     port = free_port()
-    lab.start(CURRENT, "--jetstream", "--store_dir", "own", "--addr", "127.0.0.1", "--port", port, port=port)
+    lab.start(SERVER, "--jetstream", "--store_dir", "own", "--addr", "127.0.0.1", "--port", port, port=port)
     return {
-        "managed, as installed": Mesh(lab, agent),
-        "own 2.15, not syncing": Mesh(lab, agent, "--nats", f"127.0.0.1:{port}"),
-        "managed 2.15, syncing": Mesh(lab, agent, "--nats-server", CURRENT),
+        "Default, syncing every write": Mesh(lab, agent),
+        "Own server, not syncing": Mesh(lab, agent, "--nats", f"127.0.0.1:{port}"),
     }
 
 
-def floor(lab: Lab, program: str, setting: str = "") -> float:
+def floor(lab: Lab, setting: str) -> float:
     """Pairs of bare writes each second, on a server of their own."""
     port = free_port()
     config = f'listen: "127.0.0.1:{port}"\njetstream {{\nstore_dir: floor-{port}\n{setting}\n}}'
-    server = lab.start(program, "--config", lab.write("floor.conf", config), port=port)
+    server = lab.start(SERVER, "--config", lab.write("floor.conf", config), port=port)
     command = [str(BUILT / "bare-writes"), str(port), str(lab.options.seconds)]
     rate = statistics.median(float(subprocess.check_output(command)) for _ in range(lab.options.rounds))
     lab.stop(server)
@@ -43,8 +42,7 @@ def measure(lab: Lab) -> None:
     targets |= {name: mesh.route(body, KEYED) for name, mesh in ours.items()}
     single, busy = lab.compare(targets, 1), lab.compare(targets, 64)
     envoy = busy["Envoy pair, plain"].rate
-    servers = [(installed("nats-server"), ""), (CURRENT, ""), (CURRENT, "sync_interval: always")]
-    floors = {name: floor(lab, *server) for name, server in zip(ours, servers)}
+    floors = {name: floor(lab, setting) for name, setting in zip(ours, ["sync_interval: always", ""])}
     rows = [
         [
             name,

@@ -21,7 +21,7 @@ is_present() {
         # The pinned mypy needs a newer Python than the examples do.
         python3-venv) python3 -c 'import ensurepip, sys, venv; sys.exit(sys.version_info < (3, 10))' ;;
         busybox | chromium | curl | docker | git | nats-server | nginx | redis-server | systemd-analyze) has "$1" ;;
-        tsc | tsp | wrk) has "$1" ;;
+        mkfs.ext4 | tsc | tsp | wrk) has "$1" ;;
         node) has node && has npm ;;
         compose) docker compose version || has docker-compose ;;
         prometheus) has prometheus && has promtool ;;
@@ -80,7 +80,7 @@ install_with_homebrew() {
             tsc) formulae+=(typescript) ;;
             redis-server) formulae+=(redis) ;;
             tsp) formulae+=(task-spooler) ;;
-            busybox | chromium | compose | docker | sshd | system-python | systemd-analyze) fail "$tool is only set up on Debian." ;;
+            busybox | chromium | compose | docker | mkfs.ext4 | sshd | system-python | systemd-analyze) fail "$tool is only set up on Debian." ;;
             *) formulae+=("$tool") ;;
         esac
     done
@@ -102,11 +102,12 @@ install_with_apt() {
             nginx) packages+=(nginx-light) ;;
             sshd) packages+=(openssh-server openssh-client) ;;
             system-python) packages+=(python3-venv) ;;
+            mkfs.ext4) packages+=(e2fsprogs) ;;
             tsp) packages+=(task-spooler) ;;
             *) packages+=("$tool") ;;
         esac
         case $tool in
-            nats-server | nginx | prometheus | redis-server) new_services+=" $tool" ;;
+            nginx | prometheus | redis-server) new_services+=" $tool" ;;
             sshd) has sshd || new_services+=" ssh" ;;
         esac
     done

@@ -86,7 +86,7 @@ async fn start_up_failures_name_their_cause() {
     let nowhere = format!("127.0.0.1:{}", free_port());
     assert_mentions(&fails(&["--nats", &nowhere]).await, &format!("cannot connect to NATS at {nowhere}"));
     assert_mentions(&fails(&["--nats", &Nats::configured("").await.url()]).await, "JetStream");
-    assert_mentions(&fails(&["--nats-server", "./absent"]).await, "apt-get install nats-server");
+    assert_mentions(&fails(&["--nats-server", "./absent"]).await, "leave it out to have a server fetched");
     assert_mentions(&fails(&["--manifest", "absent.yaml"]).await, "absent.yaml");
     workspace.write("typo.yaml", "name: a\nalow_scope:\n  callers: []\n");
     assert_mentions(&fails(&["--manifest", "typo.yaml"]).await, "allow_scope");

@@ -30,8 +30,7 @@ async fn it_is_private_and_shared_through_the_data_folder() {
         &workspace.reach(&["token", "a", "--nats", &server_address(&workspace)]).await.failure(),
         "credentials",
     );
-    let is_old = first.get("/v1/status").await.ok()["broker_version"].as_str().unwrap().starts_with("2.9.");
-    assert_eq!(fs::read_to_string(workspace.path("data/nats/server.conf")).unwrap().contains("always"), !is_old);
+    assert_mentions(&fs::read_to_string(workspace.path("data/nats/server.conf")).unwrap(), "always");
 }
 
 #[tokio::test]

@@ -116,6 +116,6 @@ async fn a_sampled_share_of_whole_trees_is_sent_by_the_exit_and_a_dead_collector
     sidecar.call("other", json!({})).await.ok();
     until("it is said", async || sidecar.process.log().contains("cannot send spans")).await;
     let mut grpc = command(&collector);
-    grpc.env("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc").env("REACH_LISTEN", "127.0.0.1:0");
-    assert_mentions(&Workspace::output(grpc).await.failure(), "http/protobuf");
+    grpc.env("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc");
+    assert_mentions(&Sidecar::start(grpc).await.process.log(), "http/protobuf");
 }

@@ -1,5 +1,7 @@
 //! Large bodies of recorded calls, retention, and full storage.
 
+use futures_util::StreamExt;
+
 use crate::support::*;
 
 /// A mesh whose server shows its JetStream state over HTTP.
@@ -66,7 +68,7 @@ async fn retention_counts_from_settlement_and_takes_blobs_along() {
 #[tokio::test]
 async fn full_storage_refuses_new_work_and_loses_nothing() {
     // Once by our own limit, and once by the server's.
-    for (server, flags) in [("", &["--max-storage", "2MiB"][..]), ("max_file_store: 6MB", &[])] {
+    for (server, flags) in [("", &["--max-storage", "2MiB"][..]), ("max_file_store: 16MB", &[])] {
         let mesh = Mesh::on(Nats::configured(&format!("jetstream {{ store_dir: store, {server} }}")).await);
         let (near, far) = (mesh.sidecar_with(flags).await, mesh.sidecar_with(flags).await);
         let (agent, _present) = (far.echo("away").await, far.echo("present").await);
@@ -156,4 +158,68 @@ async fn on_a_cluster_everything_has_three_copies_unless_told_otherwise() {
             until(&format!("{store} has {copies} copies"), async || count().await == copies).await;
         }
     }
+}
+
+#[tokio::test]
+async fn with_no_room_for_a_stream_a_call_is_refused_before_its_agent_runs() {
+    let mesh = Mesh::start().await;
+    let sidecar = mesh.sidecar_with(&["--max-storage", "8MiB"]).await;
+    let agent = Agent::start(async |_| {
+        let chunks = futures_util::stream::iter(0..3).then(async |_| {
+            sleep(seconds(0.015)).await;
+            Ok::<_, String>(noise(50_000))
+        });
+        axum::body::Body::from_stream(chunks)
+    })
+    .await;
+    sidecar.register("a", &agent, json!({})).await;
+
+    let mut answered = 0;
+    let refusal = loop {
+        match sidecar.post(&format!("/v1/call?target=a&request_id={answered}"), "{}").await {
+            answer if answer.status == 200 => answered += 1,
+            refusal => break refusal,
+        }
+    };
+    assert_eq!((&refusal.error(507, "storage_full")["delivered"], agent.runs()), (&json!("no"), answered));
+}
+
+#[tokio::test]
+async fn a_restart_with_a_shorter_retention_makes_room_at_once() {
+    let mesh = Mesh::start().await;
+    let mut first = mesh.sidecar().await;
+    let _agent = first.echo("a").await;
+    let task = first.submit(json!({"target": "a"})).await;
+    first.settled(&task).await;
+    until("it has the duty to clean", async || {
+        mesh.nats.stream("duties").await["state"]["messages"].as_u64() > Some(0)
+    })
+    .await;
+    first.process.kill();
+
+    let second = mesh.sidecar_with(&["--retention", "1s"]).await;
+    until("the task is gone", async || {
+        second.get(&format!("/v1/tasks/{}", task.as_str().unwrap())).await.status == 404
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn retention_spares_the_records_that_an_unreadable_pointer_may_stand_for() {
+    let mesh = Mesh::start().await;
+    let sidecar = mesh.sidecar_with(&["--retention", "1s"]).await;
+    let _agent = sidecar.echo("a").await;
+    sidecar.settled(&sidecar.submit(json!({"target": "a"})).await).await;
+    // A task and its pointer, as a later release might write them.
+    let queues = join_all((0..16).map(async |shard| mesh.nats.stream(&format!("queue{shard}")).await)).await;
+    let shard = queues.iter().position(|queue| queue["error"].is_null()).unwrap();
+    mesh.nats.request(&format!("reach.default.queue{shard}.other"), "\u{7f}pointer").await;
+    let key = format!("$KV.reach-default-tasks.{:032x}", 1);
+    mesh.nats.request(&key, "\u{7f}record").await;
+    sidecar.settled(&sidecar.submit(json!({"target": "a"})).await).await;
+
+    until("a later task's entry is cleaned away", async || mesh.nats.stream("settled").await["state"]["messages"] == 0)
+        .await;
+    let kept = mesh.nats.request("$JS.API.STREAM.MSG.GET.KV_reach-default-tasks", json!({"last_by_subj": key})).await;
+    assert!(kept["error"].is_null(), "{kept}");
 }

@@ -16,7 +16,6 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 async fn main() -> Result<(), async_nats::Error> {
     let number = |position| env::args().nth(position).unwrap_or_default().parse::<u64>();
     let client = async_nats::connect(format!("127.0.0.1:{}", number(1)?)).await?;
-    // By hand, since the client's own bucket creation fails on 2.9 servers.
     let bucket = r#"{"name": "floor", "subjects": ["floor.>"], "max_msgs_per_subject": 1, "discard": "new"}"#;
     client.request("$JS.API.STREAM.CREATE.floor", bucket.into()).await?;
     let server = jetstream::new(client);

@@ -74,6 +74,12 @@ impl DataDir {
         self.0.join("nats")
     }
 
+    /// Where fetched programs are kept. Those of the usual data folder serve any other too.
+    pub fn program_folders(&self) -> Vec<PathBuf> {
+        let usual = Self::locate(None).ok().map(|usual| usual.0).filter(|usual| *usual != self.0);
+        [&self.0].into_iter().chain(&usual).map(|folder| folder.join("bin")).collect()
+    }
+
     pub fn worker_folder(&self) -> PathBuf {
         self.0.join("workers")
     }
@@ -108,7 +114,8 @@ impl DataDir {
         let Some(mut file) = lock else { return Ok(Home { operator_token: fresh, _lock: None }) };
         let kept = io::read_to_string(&file).with_context(|| format!("cannot read {}", path.display()))?;
         if kept.is_empty() {
-            file.write_all(fresh.expose().as_bytes()).with_context(|| format!("cannot write {}", path.display()))?;
+            let written = file.write_all(fresh.expose().as_bytes()).and_then(|()| files::sync(&path));
+            written.with_context(|| format!("cannot write {}", path.display()))?;
         }
         Ok(Home { operator_token: if kept.is_empty() { fresh } else { kept.as_str().into() }, _lock: Some(file) })
     }

@@ -18,6 +18,7 @@ mod host;
 mod hosting;
 mod jobs;
 mod ledger;
+mod nats_program;
 mod node;
 mod otlp;
 #[cfg(test)]

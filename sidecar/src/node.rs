@@ -7,7 +7,7 @@ use reach_schemas::MeshName;
 
 use crate::{
     access::{EndpointPolicy, Tokens},
-    bus::{Broker, Bus, Switchboard},
+    bus::{Broker, Bus, StorageLimits, Switchboard, while_starting},
     busy_poll::BusyPoll,
     data_dir::Home,
     delivery::Delivery,
@@ -21,14 +21,14 @@ use crate::{
     tasks::Tasks,
     telemetry::{CallLog, Metrics},
     trees::Trees,
+    work::spawn_loop,
 };
 
 #[derive(Clone, Copy, Default)]
 pub struct Limits {
     pub max_body: usize,
     pub busy_poll: Duration,
-    pub max_storage: Option<u64>,
-    pub max_job_storage: Option<u64>,
+    pub storage: StorageLimits,
 }
 
 pub struct Node {
@@ -50,11 +50,10 @@ impl Node {
     ) -> anyhow::Result<Self> {
         host::raise_open_file_limit();
         otlp::start(if home.is_some() { "reach-sidecar" } else { "reach-worker" })?;
-        let bus = broker.connect(mesh).await?;
-        if bus.is_cluster() && bus.server_version().starts_with("2.9.") {
-            tracing::warn!("a cluster of nats-server 2.9 can strand queued tasks when a node fails: upgrade it");
-        }
+        let bus = broker.connect_with(mesh, limits.storage).await?;
         let opening = async {
+            while_starting(|| bus.check_account()).await?;
+            while_starting(|| bus.size_stores()).await?;
             let (tokens, registry, trees) = tokio::try_join!(
                 Tokens::open(&bus, home.map(|home| &home.operator_token)),
                 Registry::open(&bus),
@@ -64,6 +63,7 @@ impl Node {
             anyhow::Ok((Arc::new(tokens), registry.clone(), Arc::new(trees), Ranking::open(&bus, registry).await?))
         };
         let (tokens, registry, trees, ranking) = opening.await.context("cannot open the mesh")?;
+        spawn_loop("the clock", bus.clone().follow_clock());
         let (metrics, log) = (Arc::new(Metrics::new()?), CallLog::new(&bus));
         let switchboard = Switchboard::new(bus.clone());
         let hosting = Hosting::start(
@@ -74,7 +74,7 @@ impl Node {
             switchboard.id(),
             home.map_or(0, Home::id),
         );
-        let tasks = Tasks::new(&bus, tokens.clone(), metrics.clone(), log.clone(), limits.max_storage);
+        let tasks = Tasks::new(&bus, tokens.clone(), metrics.clone(), log.clone());
         let delivery = Delivery::new(
             hosting.clone(),
             tasks.clone(),
@@ -86,7 +86,7 @@ impl Node {
         );
         let busy_poll = BusyPoll::new(limits.busy_poll);
         delivery.listen(&switchboard, busy_poll.clone()).await?;
-        let jobs = Jobs::new(tasks.clone(), trees.clone(), metrics.clone(), log.clone(), limits.max_job_storage);
+        let jobs = Jobs::new(tasks.clone(), trees.clone(), metrics.clone(), log.clone());
         jobs.start_steward().await?;
         let router = Arc::new(Router {
             bus: bus.clone(),

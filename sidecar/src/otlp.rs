@@ -46,9 +46,14 @@ pub fn start(service: &'static str) -> anyhow::Result<()> {
     let protocol = match setting("PROTOCOL").as_deref() {
         None | Some("http/protobuf") => Protocol::HttpBinary,
         Some("http/json") => Protocol::HttpJson,
-        Some(other) => bail!(
-            "OTEL_EXPORTER_OTLP_PROTOCOL is {other:?}: use http/protobuf, and the collector's HTTP port, usually 4318"
-        ),
+        // Platforms set this for every program that they run, so it must not keep the mesh from starting.
+        Some(other) => {
+            tracing::warn!(
+                "no spans are sent, since OTEL_EXPORTER_OTLP_PROTOCOL is {other:?}. Set \
+                 OTEL_EXPORTER_OTLP_TRACES_PROTOCOL=http/protobuf, and the collector's HTTP port, usually 4318"
+            );
+            return Ok(());
+        }
     };
     if setting("ENDPOINT")
         .is_some_and(|url| !url::Url::parse(&url).is_ok_and(|url| matches!(url.scheme(), "http" | "https")))

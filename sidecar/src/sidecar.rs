@@ -20,6 +20,7 @@ use crate::{
     hosting::CommandAgent,
     node::{Limits, Node},
     secret::Secret,
+    work::{spawn_loop, vital},
 };
 
 /// How long a stopping sidecar still refuses calls that were sent before its callers knew. Silence would leave
@@ -85,7 +86,8 @@ impl Sidecar {
             Node::join(&settings.broker, settings.mesh, Some(&home), settings.policy, settings.limits).await?;
         hosting.take_back().await;
         let dispatcher = Dispatcher::start(router.clone(), hosting.clone()).await?;
-        tokio::spawn(dispatcher.clone().remove_old_work(jobs.clone(), settings.retention, settings.job_retention));
+        let cleaning = dispatcher.clone().remove_old_work(jobs.clone(), settings.retention, settings.job_retention);
+        spawn_loop("the clean-up", cleaning);
         let api = Api {
             bus,
             tokens,
@@ -130,7 +132,7 @@ impl Sidecar {
                 .into_iter()
                 .chain([(api, Surface::Everything)])
             {
-                self.servers.spawn(self.api.clone().serve(listener, surface));
+                self.servers.spawn(vital("the HTTP server", self.api.clone().serve(listener, surface)));
             }
         }
         tracing::info!(url = self.url(), mesh = %self.api.bus.mesh(), nats = self.api.bus.server_version(), "ready");

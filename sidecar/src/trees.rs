@@ -1,6 +1,6 @@
 //! The state that the calls of one tree share: how many there have been, and whether they were cancelled.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use reach_schemas::{Error, ErrorCode, Result, TraceId};
@@ -8,14 +8,11 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, broadcast};
 
 use crate::{
-    bus::{Bus, BusError, Capacity, Change, Entry, Kind, Mirror, Replica, Store, StoreSpec},
+    bus::{Bus, BusError, Change, Entry, Mirror, Replica, Store, StoreName},
     call::Context,
     digest::digest,
     stored,
 };
-
-/// As long as any task of the tree can live.
-const REMEMBERED_FOR: Duration = Duration::from_secs(7 * 86_400);
 
 const COUNTERS: usize = 64;
 
@@ -63,13 +60,9 @@ pub fn cancelled() -> Error {
 
 impl Trees {
     pub async fn open(bus: &Bus) -> Result<Self, BusError> {
-        let spec = |name, kind| StoreSpec { retention: Some(REMEMBERED_FOR), ..StoreSpec::new(name, kind) };
         Ok(Self {
-            cancelled: Mirror::start(Store::new(bus, spec("cancelled", Kind::Bucket))).await?,
-            counts: Store::new(
-                bus,
-                StoreSpec { capacity: Capacity::Preferably(256 << 20), ..spec("budgets", Kind::Cache) },
-            ),
+            cancelled: Mirror::start(Store::new(bus, StoreName::Cancelled)).await?,
+            counts: Store::new(bus, StoreName::Budgets),
             last_written: std::array::from_fn(|_| Mutex::default()),
         })
     }

@@ -62,7 +62,12 @@ impl Answer {
 impl Caller {
     pub fn at(address: &str) -> Self {
         let url = format!("http://{}", address.trim_start_matches("http://"));
-        let http = reqwest::Client::builder().no_proxy().timeout(Duration::from_secs(90)).build().unwrap();
+        let http = reqwest::Client::builder()
+            .tls_backend_preconfigured(reach_client::tls::trusting(Vec::new()))
+            .no_proxy()
+            .timeout(Duration::from_secs(90))
+            .build()
+            .unwrap();
         Self { url, http, headers: HeaderMap::new() }
     }
 

@@ -7,7 +7,7 @@ use std::{
 
 use tempfile::TempDir;
 
-use super::{Agent, Caller, Nats, Process, Value, free_port, json, nats_program, until};
+use super::{Agent, Caller, Link, Nats, Process, Value, free_port, json, nats_program, until};
 
 /// A folder to run `reach` in, with a data folder of its own.
 pub struct Workspace(TempDir);
@@ -53,13 +53,17 @@ impl Workspace {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_reach"));
+        self.command_of(env!("CARGO_BIN_EXE_reach"), arguments)
+    }
+
+    pub fn command_of(&self, program: &str, arguments: &[&str]) -> Command {
+        let mut command = Command::new(program);
         for (name, _) in env::vars().filter(|(name, _)| name.starts_with("REACH_")) {
             command.env_remove(name);
         }
         command.args(arguments).current_dir(&self.0);
         // Away from the settings files of whoever runs the tests.
-        command.env("HOME", self.0.path()).env_remove("XDG_CONFIG_HOME");
+        command.env("HOME", self.0.path()).env_remove("XDG_CONFIG_HOME").env_remove("XDG_DATA_HOME");
         command.env("REACH_DATA_DIR", self.path("data")).env("REACH_NATS_SERVER", nats_program());
         command
     }
@@ -122,6 +126,12 @@ impl Mesh {
 
     pub async fn sidecar_with(&self, flags: &[&str]) -> Sidecar {
         self.up(&[&["--nats", &self.nats.url()], flags].concat()).await
+    }
+
+    /// A sidecar whose connection to NATS can be disturbed.
+    pub async fn sidecar_behind_link(&self) -> (Sidecar, Link) {
+        let link = Link::to(self.nats.port).await;
+        (self.up(&["--nats", &link.url()]).await, link)
     }
 
     /// A token for an agent, or with `--operator` for an operator.

@@ -3,6 +3,7 @@
 mod agent;
 mod http;
 mod jobs;
+mod link;
 mod mesh;
 mod nats;
 mod process;
@@ -19,8 +20,9 @@ pub use axum::response::IntoResponse;
 pub use futures_util::future::join_all;
 pub use http::Caller;
 pub use jobs::*;
+pub use link::{Link, Operation};
 pub use mesh::{Mesh, Sidecar, Workspace};
-pub use nats::{Nats, nats_program};
+pub use nats::*;
 pub use process::Process;
 pub use relay::Relay;
 pub use rustix::process::Signal;

@@ -1,16 +1,22 @@
-use std::{env, fs, path::PathBuf, process::Command};
+use std::{env, fs, path::PathBuf, process::Command, sync::LazyLock};
 
 use tempfile::TempDir;
 
-use super::{Caller, Process, free_port, join_all, until};
+use super::{Caller, Process, Value, free_port, join_all, until};
+
+/// Where the make targets keep their tools.
+pub const TOOLS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/tools");
 
 pub fn nats_program() -> PathBuf {
-    let folders = env::split_paths(&env::var_os("PATH").unwrap()).chain(["/usr/sbin".into()]).collect::<Vec<_>>();
-    let installed = || folders.iter().map(|folder| folder.join("nats-server")).find(|file| file.is_file());
-    env::var_os("TEST_NATS_SERVER")
-        .map(PathBuf::from)
-        .or_else(installed)
-        .expect("nats-server is missing: run `make test`")
+    static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
+        let mut setup = Command::new(env!("CARGO_BIN_EXE_reach"));
+        setup.args(["setup", "--data-dir", &format!("{TOOLS}/nats")]);
+        let output =
+            setup.envs(env::var_os("TEST_NATS_SERVER").map(|path| ("REACH_NATS_SERVER", path))).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap().trim().into()
+    });
+    PROGRAM.clone()
 }
 
 pub struct Nats {
@@ -67,6 +73,30 @@ impl Nats {
     pub async fn restart(&mut self) {
         self.process.kill();
         self.process = Self::launch(&self.folder).await;
+    }
+
+    /// Starts it again with another configuration.
+    pub async fn reconfigure(&mut self, config: &str) {
+        self.process.terminate().await;
+        let listen = format!("listen: \"127.0.0.1:{}\"\n{config}\n", self.port);
+        fs::write(self.folder.path().join("server.conf"), listen).unwrap();
+        self.restart().await;
+    }
+
+    /// Sends a request as any NATS client would, such as one to the JetStream API.
+    pub async fn request(&self, subject: &str, body: impl ToString) -> Value {
+        let client = async_nats::connect(self.url()).await.unwrap();
+        let answer = client.request(subject.to_owned(), body.to_string().into()).await.unwrap();
+        serde_json::from_slice(&answer.payload).unwrap()
+    }
+
+    /// The settings and state of a stream of the default mesh.
+    pub async fn stream(&self, store: &str) -> Value {
+        let bucket = self.request(&format!("$JS.API.STREAM.INFO.KV_reach-default-{store}"), "").await;
+        if bucket["error"].is_null() {
+            return bucket;
+        }
+        self.request(&format!("$JS.API.STREAM.INFO.reach-default-{store}"), "").await
     }
 
     pub fn erase_store(&mut self) {

@@ -99,5 +99,8 @@ async fn the_engine_is_asked_for_exactly_the_jobs_cards() {
     fs::set_permissions(lab.mesh.path("bin/docker"), fs::Permissions::from_mode(0o755)).unwrap();
     let _worker = lab.worker(&["--sandbox", "docker", "--image", &image.0, "--gpus", "1,2"]).await;
     lab.ended(&lab.submit_job(json!({"command": "true", "gpus": 2})).await).await;
-    assert_eq!(serde_json::from_str::<Value>(&lab.read("asked")).unwrap()[0]["DeviceIDs"], json!(["1", "2"]));
+    assert_eq!(
+        serde_json::from_str::<Value>(&lab.read("asked")).unwrap()[0]["DeviceIDs"],
+        json!(["GPU-5ca1ab1e-0001", "GPU-5ca1ab1e-0002"])
+    );
 }

@@ -86,8 +86,11 @@ async fn a_job_runs_on_the_host_of_an_openags_config_with_its_files_cards_and_se
     let left = lab.get(&format!("/v1/jobs/{slip}/artifacts")).await.ok()["artifacts"][0]["left_at"].take();
     assert_mentions(left.as_str().unwrap(), "gpu-server-1:");
     assert_eq!(shell(&format!("find {:?} -name result | xargs cat", lab.mesh.path("remote"))).trim(), "1");
-    let unready = lab.ended(&lab.submit_job(json!({"command": "true", "profile": "gone"})).await).await;
-    assert_eq!(unready["reason"], "setup_failed: there is no /absent on this machine");
+    let unready = lab.submit_job(json!({"command": "true", "profile": "gone"})).await;
+    until("the job waits for the host to have its profile", async || {
+        lab.job(&unready).await["reason"].to_string().contains("there is no /absent on this machine")
+    })
+    .await;
     assert!(lab.run_job(job_with_requirement(&lab).await).await.ends_with("hello from a wheel\n"));
 }
 

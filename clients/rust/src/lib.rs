@@ -5,6 +5,8 @@
 //! ```
 
 mod jobs;
+#[doc(hidden)]
+pub mod tls;
 
 use std::time::{Duration, Instant};
 
@@ -65,6 +67,11 @@ fn trace_path(id: &TraceId) -> String {
     format!("/v1/traces/{}", utf8_percent_encode(id.as_str(), NON_ALPHANUMERIC))
 }
 
+/// A token must go to the sidecar and nowhere else, so it follows neither proxies nor redirects.
+fn http_client(tls: rustls::ClientConfig) -> Result<reqwest::Client> {
+    Ok(reqwest::Client::builder().tls_backend_preconfigured(tls).no_proxy().redirect(Policy::none()).build()?)
+}
+
 /// A body's bytes as they arrive.
 pub struct Download(Response);
 
@@ -93,8 +100,9 @@ impl Client {
             bearer.set_sensitive(true);
             headers.insert(header::AUTHORIZATION, bearer);
         }
-        // A token must go to the sidecar and nowhere else.
-        Ok(Self { http: reqwest::Client::builder().no_proxy().redirect(Policy::none()).build()?, url, headers })
+        // Reading the system's certificates takes longer than a call.
+        let tls = if url.scheme() == "https" { tls::trusting_the_system() } else { tls::trusting(Vec::new()) };
+        Ok(Self { http: http_client(tls)?, url, headers })
     }
 
     /// From `REACH_URL`, `REACH_TOKEN` and `REACH_CONTEXT`, as `reach run` sets them, or `REACH_TOKEN_FILE`.

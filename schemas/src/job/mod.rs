@@ -130,18 +130,37 @@ pub struct LogsQuery {
     pub tail: Option<u64>,
 }
 
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Artifacts {
     pub artifacts: Vec<Artifact>,
+    /// The empty folders, and the links to folders, that it has made.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub folders: Vec<ArtifactFolder>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ArtifactFolder {
+    pub path: String,
+    /// For a link: the folder that it leads to, written like `path`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub link_to: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Artifact {
     pub path: String,
     pub size: u64,
     /// For a file that could not be stored: where it lies, as `HOST:PATH`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub left_at: Option<String>,
+    /// Its permission bits, such as 493 for the octal 755.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mode: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub modified_at: Option<Timestamp>,
+    /// For a link to another artifact: that one's `path`. Fetching the link gives the same bytes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub link_to: Option<String>,
 }
 
 /// The answer to `POST /v1/bundles`.

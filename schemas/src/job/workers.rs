@@ -70,6 +70,45 @@ pub struct Site {
     pub sandboxes: Vec<SandboxKind>,
     pub reachable: bool,
     pub gpus: Vec<Gpu>,
+    /// Why some of its GPUs may be missing from the list.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpu_warning: Option<String>,
+    /// What is broken there. It takes no job that needs any of it, until that works again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub paused: Vec<Pause>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Pause {
+    #[serde(flatten)]
+    pub part: MachinePart,
+    pub reason: String,
+}
+
+/// Something of a machine's that jobs need, and that can break.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case", tag = "part", content = "name")]
+pub enum MachinePart {
+    /// Where jobs' folders go.
+    Disk,
+    Docker,
+    /// For `requirements`.
+    Python,
+    Mount(Name),
+    Profile(Name),
+}
+
+impl fmt::Display for Pause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.part {
+            MachinePart::Disk => write!(f, "paused"),
+            MachinePart::Docker => write!(f, "paused for Docker jobs"),
+            MachinePart::Python => write!(f, "paused for jobs with requirements"),
+            MachinePart::Mount(name) => write!(f, "paused for jobs with the mount \"{name}\""),
+            MachinePart::Profile(name) => write!(f, "paused for jobs with the profile \"{name}\""),
+        }?;
+        write!(f, ": {}", self.reason)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -2,22 +2,26 @@
 
 use std::{
     sync::Arc,
-    time::{SystemTime, UNIX_EPOCH},
+    time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use foldhash::{HashMap, HashSet};
 use reach_schemas::{AgentId, ErrorCode, Result};
 use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
 
 use super::Principal;
 use crate::{
-    bus::{Bus, BusError, Entry, Kind, Mirror, Replica, Store, StoreSpec, key_token},
+    bus::{Bus, BusError, Entry, Mirror, Replica, Store, StoreName, key_token},
     digest::digest,
     secret::Secret,
     stored,
 };
 
 const TOKEN_PREFIX: &str = "reach_";
+
+/// Short, since a token is checked before the timeout of its call is known.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
 
 const SALT_KEY: &str = "salt";
 
@@ -85,7 +89,7 @@ fn token_id(hash: u128) -> String {
 
 impl Tokens {
     pub async fn open(bus: &Bus, local_operator: Option<&Secret>) -> Result<Self, BusError> {
-        let keyring = Mirror::start(Store::new(bus, StoreSpec::new("access", Kind::Bucket))).await?;
+        let keyring = Mirror::start(Store::new(bus, StoreName::Access)).await?;
         Ok(Self { keyring, local_operator: local_operator.map(|token| hash(token.expose())) })
     }
 
@@ -108,7 +112,7 @@ impl Tokens {
         }
         // It may have been made a moment ago.
         if token.starts_with(TOKEN_PREFIX) {
-            Box::pin(self.catch_up()).await?;
+            Box::pin(timeout(LOOKUP_TIMEOUT, self.catch_up())).await.map_err(|_| BusError::NoAnswer)??;
         }
         let unknown = "The token is unknown to this mesh, or was revoked. `reach token ID` prints a new one.";
         holder().ok_or_else(|| ErrorCode::BadToken.because(unknown))

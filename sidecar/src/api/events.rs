@@ -1,6 +1,6 @@
 //! `GET /v1/tasks/{id}/events`: a task's states and output as server-sent events.
 
-use std::time::Duration;
+use std::{fmt::Write, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
@@ -57,6 +57,20 @@ impl Api {
         set_header(&mut response, header::CACHE_CONTROL, "no-store");
         response
     }
+}
+
+/// The same JSON in ASCII. Common readers take a stream for Latin-1, or end a line at characters such as U+2028.
+pub fn on_one_line(json: &str) -> String {
+    let mut line = String::with_capacity(json.len());
+    for character in json.chars() {
+        match character {
+            // These can stand only between values, and what is not ASCII only within strings.
+            '\n' | '\r' => line.push(' '),
+            _ if character.is_ascii() => line.push(character),
+            _ => character.encode_utf16(&mut [0; 2]).iter().for_each(|unit| _ = write!(line, "\\u{unit:04x}")),
+        }
+    }
+    line
 }
 
 /// Keeps a character whole although its bytes come in two chunks.
@@ -125,7 +139,6 @@ impl Writer {
         let Position { attempt, offset, status } = self.follower.position;
         let status = status.filter(|status| is_state || !status.is_settled()).map_or("", |status| status.as_str());
         let offset = offset - self.characters.held_back.len() as u64;
-        // An agent's JSON can have line breaks, though only where white space may stand.
-        format!("id: {attempt}-{offset}-{status}\nevent: {name}\ndata: {}\n\n", json.replace(['\n', '\r'], " "))
+        format!("id: {attempt}-{offset}-{status}\nevent: {name}\ndata: {}\n\n", on_one_line(json))
     }
 }

@@ -4,7 +4,7 @@ use std::{num::NonZeroU32, time::Duration};
 
 use http::header;
 use reach_schemas::{
-    Allocation, AllocationRequest, Artifacts, CallRequest, Command, DeviceId, ErrorCode, GpuView, Gpus, JobId, JobPage,
+    Allocation, AllocationRequest, CallRequest, Command, DeviceId, ErrorCode, GpuView, Gpus, JobId, JobPage,
     JobRequest, JobsQuery, LARGEST_FILE, Result, Scalar, Seconds, TaskQuery, TaskStatus, Workers, strict,
 };
 use tokio::time::Instant;
@@ -108,7 +108,7 @@ impl Api {
                 }))
             }
             JobResource::Artifacts(id) => {
-                response::json(&Artifacts { artifacts: jobs.artifacts(&jobs.load_for(caller, id).await?.value).await? })
+                response::json(&jobs.artifacts(&jobs.load_for(caller, id).await?.value).await?)
             }
             JobResource::Artifact(id, path) => {
                 download(jobs.artifact(&jobs.load_for(caller, id).await?.value, &path).await?)

@@ -2,12 +2,14 @@
 
 use http::HeaderName;
 use reach_schemas::{CallRequest, Error, ErrorCode, Mode, RequestId, Result, TaskId};
+use tokio::time::Instant;
 
 use super::{Api, request::Request};
 use crate::{
     access::Principal,
     call::{Call, Context, Envelope, Payload, TraceParent},
     digest::digest,
+    routing::by_deadline,
     tasks::{DEFAULT_EXPIRY, DEFAULT_MAX_ATTEMPTS, LONGEST_LIFE, Terms},
     work::sized_work,
 };
@@ -56,6 +58,7 @@ impl Api {
             target,
             capability,
             timeout: fields.timeout.map(|timeout| timeout.0),
+            received: Instant::now(),
             takes_stream: false,
             envelope,
             payload,
@@ -90,7 +93,7 @@ impl Api {
     async fn terms_of(&self, call: &Call, fields: &CallRequest<()>) -> Result<Terms> {
         let callback = fields.callback.unwrap_or(false);
         if callback {
-            Box::pin(self.router.check_callback(&call.envelope.sender)).await?;
+            by_deadline(call.early_deadline(), Box::pin(self.router.check_callback(&call.envelope.sender))).await?;
         }
         let (target, capability, payload) = (call.target.clone(), call.capability.clone(), call.payload.bytes.clone());
         let fingerprint = sized_work(payload.len(), move || {
@@ -98,7 +101,8 @@ impl Api {
             let [target, capability] = names.map(|name| name.unwrap_or_default().as_bytes());
             digest(&[target, capability, &payload])
         });
-        let id: TaskId = self.tasks.id_for(&call.envelope.sender, &call.envelope.request_id).await?;
+        let naming = async { Ok(self.tasks.id_for(&call.envelope.sender, &call.envelope.request_id).await?) };
+        let id: TaskId = by_deadline(call.early_deadline(), naming).await?;
         Ok(Terms {
             id,
             fingerprint: fingerprint.await,
@@ -148,11 +152,16 @@ fn check_limits(fields: &CallRequest<()>, is_recorded: bool) -> Result<(), Strin
 }
 
 pub(super) fn key_of(request: &Request, in_fields: Option<RequestId>) -> Result<Option<RequestId>> {
-    // Our own keys come back when an agent copies its inbound headers. They belong to the call that it serves.
-    let is_own = |key: &str| key.starts_with("reach:");
     match (in_fields, request.header(IDEMPOTENCY_KEY)?) {
-        (Some(key), _) if !is_own(key.as_str()) => Ok(Some(key)),
-        (_, Some(key)) if !is_own(key) => key.parse().map(Some).map_err(|cause| ErrorCode::BadRequest.because(cause)),
+        (Some(key), _) => Ok(Some(key)),
+        (None, Some(key)) if !is_inbound_key(key) => {
+            key.parse().map(Some).map_err(|cause| ErrorCode::BadRequest.because(cause))
+        }
         _ => Ok(None),
     }
+}
+
+/// Our own keys come back when an agent copies its inbound headers. They belong to the call that it serves.
+fn is_inbound_key(key: &str) -> bool {
+    key.strip_prefix("reach:").is_some_and(|id| id.len() == 32 && id.bytes().all(|digit| digit.is_ascii_hexdigit()))
 }

@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{
     access::Principal,
+    bus::BusError,
     tasks::{Outcome, Record, Selection, Task, not_found},
     trees,
     work::{detached, sized_work},
@@ -85,8 +86,7 @@ impl Api {
             }
             // An earlier retry may have been cut off before it published its pointer.
             (TaskStatus::Queued, _) => {
-                self.task_response(&self.tasks.secure(record, &Default::default()).await?.ok_or_else(not_found)?.value)
-                    .await
+                self.task_response(&self.tasks.secure(record, None).await?.ok_or_else(not_found)?.value).await
             }
             _ => self.change_task(record, Task::reopened).await,
         }
@@ -98,7 +98,7 @@ impl Api {
         step: fn(Task, crate::bus::ServerTime) -> Option<Task>,
     ) -> Result<Response> {
         let tasks = self.tasks.clone();
-        let update = detached(async move { tasks.change(record, step).await }).await?;
+        let update = detached(async move { tasks.change(record, step).await }).await.map_err(BusError::after_write)?;
         self.task_response(&update.record().ok_or_else(not_found)?.value).await
     }
 

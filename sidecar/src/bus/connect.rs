@@ -22,7 +22,7 @@ use tokio_rustls::rustls::{
     server::ParsedCertificate,
 };
 
-use super::{Bus, Clock, Connection, Invitation, Link, invitation::Pin, login::USER};
+use super::{Bus, Clock, Connection, Invitation, Link, ServerVersion, StorageLimits, invitation::Pin, login::USER};
 use crate::{host::files, retry, secret::Secret};
 
 /// A NATS server or cluster, with credentials.
@@ -80,12 +80,20 @@ pub struct Broker {
     /// That certificate's private key
     #[arg(long = "nats-key", env = "REACH_NATS_KEY", value_name = "FILE", requires = "cert")]
     pub key: Option<PathBuf>,
-    /// Copies of everything stored [default: 3 on a cluster, else 1]
+    /// Copies of everything stored [default: 3, or one for each server if there are fewer]
     #[arg(long, env = "REACH_REPLICAS", value_name = "N", requires = "urls", value_parser = clap::value_parser!(u8).range(1..=5))]
     pub replicas: Option<u8>,
+    /// The JetStream domain that keeps the mesh's streams [default: that of the server connected to]
+    #[arg(long = "nats-domain", env = "REACH_NATS_DOMAIN", value_name = "NAME", requires = "urls", value_parser = domain_name)]
+    pub domain: Option<String>,
     /// The managed server's folder.
     #[arg(skip)]
     pub disk: Option<PathBuf>,
+}
+
+fn domain_name(text: &str) -> Result<String, &'static str> {
+    let is_token = !text.is_empty() && !text.contains(|letter: char| letter.is_whitespace() || ".*>".contains(letter));
+    is_token.then(|| text.into()).ok_or("a domain has no spaces, dots or wildcards")
 }
 
 /// The user part of a URL: a user and password, or a token alone.
@@ -195,6 +203,10 @@ impl Broker {
 
     /// Connects once. After that the connection is restored for as long as the process lives.
     pub async fn connect(&self, mesh: MeshName) -> anyhow::Result<Bus> {
+        self.connect_with(mesh, StorageLimits::default()).await
+    }
+
+    pub async fn connect_with(&self, mesh: MeshName, storage: StorageLimits) -> anyhow::Result<Bus> {
         let (mut pin, (mut servers, login)) = (None, self.servers()?);
         let mut options = self.log_in(login).await?;
         if let Some(invitation) = self.join.as_ref().map(Invitation::parse).transpose()? {
@@ -216,7 +228,8 @@ impl Broker {
         let addresses: Vec<_> = servers.iter().map(|server| format!("{}:{}", server.host(), server.port())).collect();
         let (link_changes, link) = watch::channel(Link { connected: true, since: Instant::now(), reconnects: 0 });
         let (last_refusal, watched_pin) = (Mutex::default(), pin.clone());
-        let client = options.name("agent-reach")
+        let options = options
+            .name("agent-reach")
             .connection_timeout(Duration::from_secs(3))
             .ping_interval(ping_interval)
             .reconnect_delay_callback(|attempt| {
@@ -225,34 +238,47 @@ impl Broker {
             .event_callback(move |event| {
                 follow(&link_changes, &last_refusal, watched_pin.as_deref(), event);
                 std::future::ready(())
-            })
-            .connect(servers)
-            .await
-            .map_err(|error| {
-                let addresses = addresses.join(", ");
-if pin.is_some_and(|pin| pin.saw_another()) && error.kind() != ConnectErrorKind::AuthorizationViolation {
-    return anyhow!("the server at {addresses} shows another certificate than the join string names, so it was sent no credentials. Get a new string with `reach invite`");
-}
-let next_step = match error.kind() {
-_ if error.to_string().to_lowercase().contains("expired") => "renew that certificate, or check this machine's clock",
-ConnectErrorKind::AuthorizationViolation if self.join.is_some() => "get a new join string with `reach invite`",
-                    ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
-                        "check the credentials"
-                    }
-                    _ if error.to_string().contains("Certificate") && self.cert.is_some() => "check --nats-ca and --nats-cert",
-ConnectErrorKind::Tls => "check the certificates and --nats-ca",
-                    _ => "check the address, and that the server is running",
-                };
-                anyhow!("cannot connect to NATS at {addresses}: {error}; {next_step}")
-            })?;
+            });
+        let addresses = addresses.join(", ");
+        let client =
+            options.connect(servers).await.map_err(|error| self.explain(&error, &addresses, pin.as_deref()))?;
+        if let Some(Err(too_old)) = ServerVersion::parse(&client.server_info().version).map(ServerVersion::check) {
+            bail!(
+                "cannot use NATS at {addresses}: {too_old}. Upgrade that server, which keeps its data, and give it \
+                 `sync_interval: always`. Or leave out --nats to have `reach up` run one"
+            );
+        }
         Ok(Bus(Arc::new(Connection {
             client,
             mesh,
             link,
-            clock: Clock::unset(),
+            clock: Clock::default(),
+            domain: self.domain.clone(),
+            storage,
+            sizing: Default::default(),
             replicas: self.replicas.map(usize::from),
             disk: self.disk.clone(),
         })))
+    }
+
+    fn explain(&self, error: &async_nats::ConnectError, addresses: &str, pin: Option<&Pin>) -> anyhow::Error {
+        let is_refused = error.kind() == ConnectErrorKind::AuthorizationViolation;
+        if pin.is_some_and(Pin::saw_another) && !is_refused {
+            return anyhow!(
+                "the server at {addresses} shows another certificate than the join string names, so it was sent no \
+                 credentials. Get a new string with `reach invite`"
+            );
+        }
+        let cause = error.to_string();
+        let next_step = match error.kind() {
+            _ if cause.to_lowercase().contains("expired") => "renew that certificate, or check this machine's clock",
+            _ if is_refused && self.join.is_some() => "get a new join string with `reach invite`",
+            ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => "check the credentials",
+            _ if cause.contains("Certificate") && self.cert.is_some() => "check --nats-ca and --nats-cert",
+            ConnectErrorKind::Tls => "check the certificates and --nats-ca",
+            _ => "check the address, and that the server is running",
+        };
+        anyhow!("cannot connect to NATS at {addresses}: {cause}; {next_step}")
     }
 }
 

@@ -14,7 +14,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use super::{Bus, BusError, Link, ServerTime, Store};
+use super::{Bus, BusError, Link, Store};
 
 /// A scan that gets nothing for this long asks whether anything is left.
 const QUIET: Duration = Duration::from_millis(50);
@@ -25,6 +25,8 @@ pub struct Feed {
     link: watch::Receiver<Link>,
     heartbeat: Duration,
     delivered: u64,
+    /// How many messages were stored when it was opened.
+    backlog: u64,
     prefix_length: usize,
     /// When the feed was opened: here, and in nanoseconds on the server's clock.
     opened: (Instant, i128),
@@ -78,7 +80,6 @@ impl Store {
         let (bus, link) = (self.bus(), self.bus().watch_link());
         // In a cluster the node that feeds us can die while our own connection stays up.
         let heartbeat = Duration::from_secs(if bus.is_cluster() { 2 } else { 60 });
-        // Before the consumer exists: a 2.9 server now and then sends nothing to a subscription made after it.
         let inbox = bus.0.client.new_inbox();
         let messages = bus.subscribe(inbox.clone()).await?;
         let config = consumer::Config {
@@ -105,6 +106,7 @@ impl Store {
             link,
             heartbeat,
             delivered: 0,
+            backlog: made.num_pending + made.delivered.consumer_sequence,
             prefix_length: self.0.prefix.len(),
             opened,
         })
@@ -126,7 +128,7 @@ impl Store {
         loop {
             let entry = match timeout(QUIET, feed.next()).await {
                 Ok(entry) => entry?,
-                // A 2.9 server can count too many messages as pending, and then marks none as the last.
+                // When the last messages are replaced or removed during the scan, none is marked as the last.
                 Err(_) if self.next(unread, filter).await?.is_none() => return Ok(()),
                 Err(_) => timeout(super::ANSWER_TIMEOUT, feed.next()).await.map_err(|_| BusError::NoAnswer)??,
             };
@@ -143,10 +145,6 @@ impl Store {
 }
 
 impl Feed {
-    pub(super) fn opened_at(&self) -> ServerTime {
-        ServerTime::from_nanos(self.opened.1) + self.opened.0.elapsed()
-    }
-
     pub async fn next(&mut self) -> Result<Entry, BusError> {
         let skipped = || BusError::Unavailable("a feed skipped an entry".into());
         let message = loop {
@@ -171,8 +169,9 @@ impl Feed {
         let delivery = delivery.filter(|delivery| delivery.number == self.delivered).ok_or_else(skipped)?;
         // Ages come from the server's clock alone, so that hosts' clocks need not agree.
         let seen = match u64::try_from(self.opened.1 - i128::from(delivery.written_nanos)) {
-            Ok(age) => (self.opened.0, Duration::from_nanos(age)),
-            Err(_) => (Instant::now(), Duration::ZERO),
+            // A later message is new, even if the server's clock has been set back since.
+            Ok(age) if self.delivered <= self.backlog => (self.opened.0, Duration::from_nanos(age)),
+            _ => (Instant::now(), Duration::ZERO),
         };
         let (revision, is_last) = (delivery.revision, delivery.pending == 0);
         Ok(Entry {

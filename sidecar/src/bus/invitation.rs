@@ -20,7 +20,7 @@ use tokio_rustls::rustls::{
     pki_types::{CertificateDer, ServerName, UnixTime},
 };
 
-use crate::{host, secret::Secret, stored};
+use crate::{secret::Secret, stored};
 
 /// The number is the format's version.
 const PREFIX: &str = "reach-join-1-";
@@ -85,7 +85,7 @@ pub struct Pin {
 
 impl Pin {
     pub fn new(pin: [u8; 32]) -> (Arc<Self>, ClientConfig) {
-        let builder = host::tls_client();
+        let builder = reach_client::tls::builder();
         let algorithms = builder.crypto_provider().signature_verification_algorithms;
         let verifier = Arc::new(Self { pin, algorithms, saw_another: false.into() });
         (verifier.clone(), builder.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth())

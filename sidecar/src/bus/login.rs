@@ -55,11 +55,7 @@ impl Login {
     }
 
     /// Writes all that the server needs to start in `folder`.
-    pub(super) fn configure(
-        folder: &Path,
-        mut open_at: Option<SocketAddr>,
-        sync_every_write: bool,
-    ) -> anyhow::Result<Self> {
+    pub(super) fn configure(folder: &Path, mut open_at: Option<SocketAddr>) -> anyhow::Result<Self> {
         let (port, password) = Self::read(folder).map_or((0, Secret::generate("")), |kept| (kept.port, kept.password));
         let is_free = port != 0 && TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok();
         if let Some(address) = &mut open_at {
@@ -72,13 +68,10 @@ impl Login {
         let mut config = json!({
             "listen": open_at.unwrap_or(login.address()),
             "authorization": {"user": USER, "password": login.password},
-            "jetstream": {"store_dir": "."},
+            "jetstream": {"store_dir": ".", "sync_interval": "always", "max_file_store": max_file_store(folder)?},
             "log_file": "server.log",
             "logfile_size_limit": 8 << 20,
         });
-        if sync_every_write {
-            config["jetstream"]["sync_interval"] = "always".into();
-        }
         if open_at.is_some() {
             if !folder.join(IDENTITY).exists() {
                 let made = rcgen::generate_simple_self_signed(["agent-reach".to_owned()])?;
@@ -118,4 +111,18 @@ impl Login {
             }
         })
     }
+}
+
+/// The free space, or more than the streams have reserved. Left to choose, a server before 2.12.5 goes by the free
+/// space alone, and starts without the streams whose reservations no longer fit.
+fn max_file_store(folder: &Path) -> anyhow::Result<u64> {
+    let disk =
+        rustix::fs::statvfs(folder).with_context(|| format!("cannot read the free space of {}", folder.display()))?;
+    let streams = fs::read_dir(folder.join("jetstream/$G/streams")).into_iter().flatten().flatten();
+    let reservation = |stream: fs::DirEntry| {
+        let config: serde_json::Value = serde_json::from_slice(&fs::read(stream.path().join("meta.inf")).ok()?).ok()?;
+        config["max_bytes"].as_u64()
+    };
+    let reserved: u64 = streams.filter_map(reservation).sum();
+    Ok((disk.f_bavail * disk.f_frsize).max(reserved + reserved / 4).max(1))
 }

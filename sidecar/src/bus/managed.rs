@@ -1,12 +1,6 @@
 //! The private nats-server that `reach up` runs when it is given no other.
 
-use std::{
-    env, fs,
-    net::SocketAddr,
-    path::{Path, PathBuf},
-    process::Stdio,
-    time::Duration,
-};
+use std::{env, fs, net::SocketAddr, path::PathBuf, process::Stdio, time::Duration};
 
 use anyhow::{Context, bail};
 use tokio::{
@@ -22,46 +16,17 @@ use super::{Broker, Login};
 use crate::{
     host::{Child, files},
     retry::Backoff,
+    work::spawn_vital,
 };
 
 /// Long enough to recover a large store after a crash.
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
-const OLDEST_VERSION: [u32; 3] = [2, 9, 10];
 
-/// The nats-server program on this machine.
-pub struct Program {
-    pub path: PathBuf,
-    pub version: [u32; 3],
-}
+/// How to come by the server's program, when this process is to run it.
+pub trait FindProgram: Future<Output = anyhow::Result<PathBuf>> + Send + 'static {}
 
-impl Program {
-    pub async fn find(given: Option<&Path>) -> anyhow::Result<Self> {
-        let path = env::var_os("PATH").unwrap_or_default();
-        // Debian installs it in /usr/sbin, which is not on an ordinary user's PATH.
-        let mut usual = env::split_paths(&path).chain(["/usr/sbin".into()]).map(|folder| folder.join("nats-server"));
-        let how_to_get_it = "Install it with `sudo apt-get install nats-server` or `brew install nats-server`, \
-            or use a running server with --nats URL";
-        let Some(path) = given.map(PathBuf::from).or_else(|| usual.find(|file| file.is_file())) else {
-            bail!("nats-server is not installed. {how_to_get_it}");
-        };
-        let printed = match Command::new(&path).arg("--version").output().await {
-            Ok(output) => String::from_utf8_lossy(&output.stdout).into_owned(),
-            Err(error) => bail!("cannot run nats-server as {}: {error}. {how_to_get_it}", path.display()),
-        };
-        let mut numbers = printed.split(|c: char| !c.is_ascii_digit()).filter_map(|digits| digits.parse().ok());
-        let version = [(); 3].map(|()| numbers.next().unwrap_or(0));
-        if version < OLDEST_VERSION {
-            bail!("{} says {:?}; nats-server 2.9.10 or newer is needed", path.display(), printed.trim());
-        }
-        Ok(Self { path, version })
-    }
-
-    /// Whether it knows `sync_interval`. Older servers refuse to start with it.
-    pub fn can_sync_every_write(&self) -> bool {
-        self.version >= [2, 10, 0]
-    }
-}
+impl<F: Future<Output = anyhow::Result<PathBuf>> + Send + 'static> FindProgram for F {}
 
 /// This process's part in the server: running it, or standing by to run it when its owner stops.
 pub struct ManagedServer {
@@ -73,7 +38,7 @@ impl ManagedServer {
     /// Starts the server of `folder`, or joins it if another process already runs it.
     pub async fn start_or_join(
         folder: PathBuf,
-        program: Option<PathBuf>,
+        program: impl FindProgram,
         open_at: Option<SocketAddr>,
     ) -> anyhow::Result<(Broker, Self)> {
         files::create_private_folder(&folder)?;
@@ -85,7 +50,10 @@ impl ManagedServer {
                 let server = launcher.launch().await?;
                 return Ok((
                     login.broker(&folder)?,
-                    Self { supervisor: tokio::spawn(launcher.supervise(server, stop.clone())), stop },
+                    Self {
+                        supervisor: spawn_vital("the NATS supervisor", launcher.supervise(server, stop.clone())),
+                        stop,
+                    },
                 ));
             }
             if let Some(login) = Login::read(&folder)
@@ -99,7 +67,10 @@ impl ManagedServer {
                 let broker = login.broker(&folder)?;
                 return Ok((
                     broker,
-                    Self { supervisor: tokio::spawn(stand_by(folder, program, lock, stop.clone())), stop },
+                    Self {
+                        supervisor: spawn_vital("the NATS standby", stand_by(folder, program, lock, stop.clone())),
+                        stop,
+                    },
                 ));
             }
             pause_until(deadline).await.context("another `reach up` owns this data folder, but its NATS is silent")?;
@@ -112,7 +83,7 @@ impl ManagedServer {
     }
 }
 
-async fn stand_by(folder: PathBuf, program: Option<PathBuf>, lock: PathBuf, stop: CancellationToken) {
+async fn stand_by(folder: PathBuf, program: impl FindProgram, lock: PathBuf, stop: CancellationToken) {
     let taking_over = async {
         let owner_lock =
             tokio::task::spawn_blocking(move || fs::File::open(lock).and_then(|file| file.lock().map(|()| file)))
@@ -131,7 +102,7 @@ async fn stand_by(folder: PathBuf, program: Option<PathBuf>, lock: PathBuf, stop
 
 struct Launcher {
     folder: PathBuf,
-    program: Program,
+    program: PathBuf,
     address: SocketAddr,
     store_lock: fs::File,
     _owner_lock: fs::File,
@@ -140,11 +111,11 @@ struct Launcher {
 impl Launcher {
     async fn prepare(
         folder: PathBuf,
-        program: Option<PathBuf>,
+        program: impl FindProgram,
         open_at: Option<SocketAddr>,
         owner_lock: fs::File,
     ) -> anyhow::Result<(Self, Login)> {
-        let (program, deadline) = (Program::find(program.as_deref()).await?, Instant::now() + START_TIMEOUT);
+        let (program, deadline) = (program.await?, Instant::now() + START_TIMEOUT);
         // The server inherits this lock, so that a server whose owner was killed is gone before the next starts.
         let store_lock = loop {
             match files::try_lock(&folder.join("store.lock"))? {
@@ -152,12 +123,12 @@ impl Launcher {
                 None => pause_until(deadline).await.context("an earlier nats-server still uses this data folder")?,
             }
         };
-        let login = Login::configure(&folder, open_at, program.can_sync_every_write())?;
+        let login = Login::configure(&folder, open_at)?;
         Ok((Self { folder, program, address: login.address(), store_lock, _owner_lock: owner_lock }, login))
     }
 
     async fn launch(&self) -> anyhow::Result<Child> {
-        let mut command = Command::new(std::path::absolute(&self.program.path)?);
+        let mut command = Command::new(std::path::absolute(&self.program)?);
         command.args(["--config", "server.conf"]).current_dir(&self.folder);
         // It shares the machine with sidecars and agents. With Go's defaults it would spread each message over
         // all cores, and collect its small heap hundreds of times a second.

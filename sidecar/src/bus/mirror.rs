@@ -2,24 +2,22 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::FutureExt;
 use parking_lot::{RwLock, RwLockReadGuard};
 use tokio::{
     sync::{Notify, broadcast, watch},
-    time::{Instant, sleep, timeout},
+    time::timeout,
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{ANSWER_TIMEOUT, BusError, Entry, Feed, Store};
-use crate::retry::Backoff;
+use super::{ANSWER_TIMEOUT, BusError, Entry, Feed, Retries, Store, while_starting};
+use crate::work::spawn_vital;
 
 /// Retention removes entries without telling anyone, so the copy is made afresh now and then.
 const REBUILD_EVERY: Duration = Duration::from_secs(6 * 3600);
 
 /// A feed that takes this long to bring an acknowledged write is given up for a new one.
 const STALLED_AFTER: Duration = Duration::from_secs(1);
-
-/// A cluster that has just started needs a moment to elect its leaders.
-const START_PATIENCE: Duration = Duration::from_secs(15);
 
 /// What a mirror builds from a bucket's entries.
 pub trait Replica: Default + Send + Sync + 'static {
@@ -54,16 +52,9 @@ impl<R: Replica> Mirror<R> {
         let (position, changes) = (watch::Sender::new(None), broadcast::Sender::new(1024));
         let (replica, is_stalled, closed) = Default::default();
         let mirror = Arc::new(Self { store, replica, position, changes, is_stalled, closed });
-        let deadline = Instant::now() + START_PATIENCE;
-        let feed = loop {
-            match mirror.rebuild().await {
-                Err(BusError::NoAnswer | BusError::Unavailable(_)) if Instant::now() < deadline => {
-                    sleep(Duration::from_millis(200)).await
-                }
-                built => break built?,
-            }
-        };
-        tokio::spawn(mirror.closed.clone().run_until_cancelled_owned(mirror.clone().keep_current(feed)));
+        let feed = while_starting(|| mirror.rebuild()).await?;
+        let following = mirror.closed.clone().run_until_cancelled_owned(mirror.clone().keep_current(feed));
+        spawn_vital("a mirror", following.map(drop));
         Ok(mirror)
     }
 
@@ -114,7 +105,6 @@ impl<R: Replica> Mirror<R> {
     async fn rebuild(&self) -> Result<Feed, BusError> {
         let state = self.store.open().await?.state;
         let mut feed = self.store.feed(">", R::first_needed(&self.store).await?).await?;
-        self.store.bus().0.clock.set(feed.opened_at());
         let mut replica = R::default();
         let mut position = if state.messages == 0 { state.last_seq } else { 0 };
         while position < state.last_seq {
@@ -134,14 +124,13 @@ impl<R: Replica> Mirror<R> {
                 tracing::debug!(%error, bucket = self.store.0.stream, "mirror lost its feed");
                 self.position.send_replace(None);
             }
-            let mut backoff = Backoff::up_to(Duration::from_secs(1));
+            let mut retries = Retries::to("mirror a bucket");
             feed = loop {
                 self.store.bus().until_connected().await;
                 match self.rebuild().await {
                     Ok(feed) => break feed,
-                    Err(error) => tracing::debug!(%error, bucket = self.store.0.stream, "cannot mirror yet"),
+                    Err(error) => retries.pause(&error).await,
                 }
-                sleep(backoff.next_delay()).await;
             };
         }
     }

@@ -1,18 +1,23 @@
 //! The only code that speaks to NATS: the connection, stores, mirrors and lines between sidecars.
 
+mod account;
 mod clock;
 mod connect;
 mod error;
 mod feed;
 mod invitation;
+mod layout;
 mod login;
 pub mod managed;
 mod mirror;
 mod notices;
 mod provision;
 mod queue;
+mod retries;
+mod sizing;
 mod store;
 mod switchboard;
+mod version;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
@@ -24,19 +29,21 @@ pub use connect::Broker;
 pub use error::BusError;
 pub use feed::{Entry, Feed};
 pub use invitation::Invitation;
+pub use layout::{SHARDS, StorageLimits, StoreName};
 pub use login::Login;
 pub use mirror::{Change, Mirror, Replica};
 pub use notices::Notices;
-pub use provision::{Capacity, Kind, StoreSpec};
 pub use queue::{Puller, Ticket};
 use reach_schemas::MeshName;
+pub use retries::{Retries, insist, log_retry, while_starting};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 pub use store::{Store, key_token, name_in_key};
-pub use switchboard::{Incoming, Line, SidecarId, Switchboard};
+pub use switchboard::{Incoming, Line, Progress, SidecarId, Switchboard};
 use tokio::{
     sync::watch,
     time::{Instant, timeout},
 };
+pub use version::ServerVersion;
 
 /// How long the broker may take to answer a request.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -51,6 +58,9 @@ struct Connection {
     link: watch::Receiver<Link>,
     clock: Clock,
     replicas: Option<usize>,
+    domain: Option<String>,
+    storage: StorageLimits,
+    sizing: tokio::sync::Mutex<()>,
     disk: Option<PathBuf>,
 }
 
@@ -121,9 +131,16 @@ impl Bus {
         format!("reach.{}.{rest}", self.0.mesh)
     }
 
+    fn api_subject(&self, call: impl std::fmt::Display) -> String {
+        match &self.0.domain {
+            Some(domain) => format!("$JS.{domain}.API.{call}"),
+            None => format!("$JS.API.{call}"),
+        }
+    }
+
     async fn api<T: DeserializeOwned>(&self, call: String, body: &impl Serialize) -> Result<T, BusError> {
         let body = Some(crate::stored::to_json(body)).filter(|json| json != b"null").unwrap_or_default();
-        decode_answer(&self.request(format!("$JS.API.{call}"), None, body.into()).await?.payload)
+        decode_answer(&self.request(self.api_subject(call), None, body.into()).await?.payload)
     }
 
     /// A request that is never queued while disconnected, and that ends when the connection does.
@@ -142,7 +159,7 @@ impl Bus {
                 Ok(answer) => answer.map_err(|error| BusError::from_request(&error, self.max_payload())),
                 Err(_) => Err(BusError::NoAnswer),
             },
-            _ = link.changed() => Err(BusError::Disconnected),
+            _ = link.changed() => Err(BusError::Interrupted),
         }
     }
 }

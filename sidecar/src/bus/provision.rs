@@ -1,120 +1,92 @@
-//! What kind of stream a store is, and creating it.
+//! Creating a store's stream, and changing its settings.
 
 use std::time::Duration;
 
 use async_nats::jetstream::stream::{Config, DiscardPolicy, RetentionPolicy};
-use reach_schemas::MeshName;
+use serde_json::{Value, json};
+use tokio::time::sleep;
 
-use super::{BusError, Store, store::Info};
+use super::{
+    BusError, Store,
+    account::AccountLimits,
+    layout::{Capacity, Kind},
+    store::Info,
+};
 
-/// Below this, a store would be of no use.
-const SMALLEST_CAPACITY: i64 = 256 * 1024;
-
-pub struct StoreSpec {
-    pub name: String,
-    pub kind: Kind,
-    /// Messages vanish, in silence, this long after they were written.
-    pub retention: Option<Duration>,
-    pub capacity: Capacity,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
-    /// One value for each key.
-    Bucket,
-    /// As a bucket, but when full it drops its oldest.
-    Cache,
-    /// Any number of messages for each key. When full, it refuses more.
-    Shelf,
-    /// As a shelf, but when full it drops its oldest.
-    Log,
-    /// A message stays until it is acknowledged.
-    Queue,
-}
-
-#[derive(Clone, Copy)]
-pub enum Capacity {
-    Unbounded,
-    /// Less, if the server cannot reserve this much. A store that exists keeps its size.
-    Preferably(u64),
-    Exactly(u64),
-}
-
-impl StoreSpec {
-    pub fn new(name: impl Into<String>, kind: Kind) -> Self {
-        Self { name: name.into(), kind, retention: None, capacity: Capacity::Unbounded }
-    }
-
-    /// The stream's name, and what its subjects start with.
-    pub(super) fn names(&self, mesh: &MeshName) -> (String, String) {
-        let name = format!("reach-{mesh}-{}", self.name);
-        match self.kind {
-            Kind::Bucket | Kind::Cache => (format!("KV_{name}"), format!("$KV.{name}.")),
-            _ => (name, format!("reach.{mesh}.{}.", self.name)),
-        }
-    }
-}
+/// Newer servers allow only 1,000 unless told a number.
+const MAX_CONSUMERS: i64 = 1_000_000;
 
 impl Store {
     /// The stream's state and settings. It is created if the server does not have it.
     pub async fn open(&self) -> Result<Info, BusError> {
-        let info: Info = match self.api("STREAM.INFO", &()).await {
-            Err(BusError::Missing) => match self.create().await {
-                // Another sidecar may have been creating it at the same moment.
-                Err(refused @ BusError::Refused(_)) => {
-                    tokio::time::sleep(Duration::from_millis(100)).await;
-                    self.api("STREAM.INFO", &()).await.map_err(|_| refused)?
-                }
-                created => created?,
-            },
-            found => found?,
+        let info = match self.info().await? {
+            Some(info) => info,
+            None => Box::pin(self.create_missing()).await?,
         };
-        let mut wanted = info.config.clone();
-        wanted.num_replicas = self.bus().0.replicas.unwrap_or(wanted.num_replicas);
-        if let Capacity::Exactly(bytes) = self.0.spec.capacity {
-            // Below what it holds, the server would make room by dropping the oldest messages.
-            wanted.max_bytes = bytes.max(info.state.bytes * 5 / 4) as i64;
-            if info.capacity().is_some_and(|current| (bytes..=wanted.max_bytes as u64).contains(&current)) {
-                wanted.max_bytes = info.config.max_bytes;
+        match self.bus().0.replicas {
+            Some(replicas) if info.config["num_replicas"] != replicas => {
+                self.update(&info, json!({"num_replicas": replicas})).await
             }
+            _ => Ok(info),
         }
-        if wanted == info.config { Ok(info) } else { self.api("STREAM.UPDATE", &wanted).await }
     }
 
-    async fn create(&self) -> Result<Info, BusError> {
-        let StoreSpec { kind, retention, capacity, .. } = self.0.spec;
-        let mut config = Config {
+    async fn create_missing(&self) -> Result<Info, BusError> {
+        let limits = self.bus().account().await?.limits;
+        if !limits.max_bytes_required && matches!(self.0.spec.capacity, Capacity::Unbounded(_)) {
+            return self.create(&limits, json!({})).await;
+        }
+        self.bus().size_stores().await?;
+        self.info().await?.ok_or(BusError::Missing)
+    }
+
+    /// `settings` are laid over the store's usual ones.
+    pub(super) async fn create(&self, limits: &AccountLimits, settings: Value) -> Result<Info, BusError> {
+        let kind = self.0.spec.kind;
+        let mut config = json!(Config {
             name: self.0.stream.clone(),
             subjects: vec![self.subject(">")],
             max_messages_per_subject: if matches!(kind, Kind::Bucket | Kind::Cache) { 1 } else { -1 },
-            max_age: retention.unwrap_or_default(),
-            // Newer servers allow only 1,000 unless told a number.
-            max_consumers: 1_000_000,
+            max_age: self.0.spec.retention.unwrap_or_default(),
+            max_bytes: -1,
+            max_consumers: (if limits.max_consumers > 0 { limits.max_consumers } else { MAX_CONSUMERS }) as i32,
             discard: if matches!(kind, Kind::Log | Kind::Cache) { DiscardPolicy::Old } else { DiscardPolicy::New },
             retention: if kind == Kind::Queue { RetentionPolicy::WorkQueue } else { RetentionPolicy::Limits },
             allow_direct: kind == Kind::Shelf,
-            num_replicas: self.bus().0.replicas.unwrap_or(if self.bus().is_cluster() { 3 } else { 1 }),
             ..Default::default()
-        };
-        let preferred = match capacity {
-            Capacity::Unbounded => -1,
-            Capacity::Preferably(bytes) | Capacity::Exactly(bytes) => bytes as i64,
-        };
-        config.max_bytes = preferred;
+        });
+        merge(&mut config, settings);
+        // A client cannot see how many servers keep streams, so it asks for three and then for fewer.
+        let chosen = self.bus().0.replicas;
+        let mut replicas = chosen.unwrap_or(3);
         loop {
+            config["num_replicas"] = replicas.into();
             match self.api("STREAM.CREATE", &config).await {
-                Err(BusError::Full)
-                    if matches!(capacity, Capacity::Preferably(_)) && config.max_bytes > SMALLEST_CAPACITY =>
-                {
-                    config.max_bytes /= 2;
+                Err(BusError::TooFewServers(_)) if chosen.is_none() && replicas > 1 => replicas -= 1,
+                Err(BusError::TooFewServers(cause)) => {
+                    return Err(BusError::Refused(format!("{cause}: lower --replicas")));
                 }
-                // That was about all the server has, and the other stores need room too.
-                Ok(_) if config.max_bytes < preferred => {
-                    config.max_bytes /= if config.max_bytes > 4 << 30 { 2 } else { 4 };
-                    return self.api("STREAM.UPDATE", &config).await;
+                // Another process may have been creating it at the same moment.
+                Err(refused @ BusError::Refused(_)) => {
+                    sleep(Duration::from_millis(100)).await;
+                    return self.info().await?.ok_or(refused);
                 }
-                outcome => return outcome,
+                created => return created,
             }
         }
+    }
+
+    /// Changes only these settings. The others go back as the server gave them, known to this release or not.
+    pub(super) async fn update(&self, info: &Info, settings: Value) -> Result<Info, BusError> {
+        let mut config = info.config.clone();
+        merge(&mut config, settings);
+        self.api("STREAM.UPDATE", &config).await
+    }
+}
+
+fn merge(config: &mut Value, settings: Value) {
+    match settings {
+        Value::Object(fields) => fields.into_iter().for_each(|(name, value)| merge(&mut config[name], value)),
+        value => *config = value,
     }
 }

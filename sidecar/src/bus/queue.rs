@@ -4,7 +4,7 @@ use std::{pin::Pin, time::Duration};
 
 use async_nats::{
     StatusCode, Subject, Subscriber,
-    jetstream::consumer::{AckPolicy, Config, Info},
+    jetstream::consumer::{AckPolicy, Config},
 };
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -27,7 +27,6 @@ const IDLE_CONSUMER_LIFETIME: Duration = Duration::from_secs(20);
 /// One process's share of the messages of one key.
 pub struct Puller {
     bus: Bus,
-    consumer: String,
     request_subject: Subject,
     inbox: Subject,
     messages: Subscriber,
@@ -73,8 +72,7 @@ impl Store {
         let inbox = bus.0.client.new_inbox();
         Ok(Puller {
             bus: bus.clone(),
-            request_subject: format!("$JS.API.CONSUMER.MSG.NEXT.{consumer}").into(),
-            consumer,
+            request_subject: bus.api_subject(format!("CONSUMER.MSG.NEXT.{consumer}")).into(),
             messages: bus.subscribe(inbox.clone()).await?,
             inbox: inbox.into(),
             owed: (0, Instant::now()),
@@ -83,18 +81,6 @@ impl Store {
 }
 
 impl Puller {
-    /// Deletes the consumer unless somebody holds a message of it, and says whether it did.
-    ///
-    /// For when pulls come back empty although the queue is not: a 2.9 server can pass over a message, or keep one
-    /// that was acknowledged. A new consumer starts from what is really there.
-    pub async fn delete_if_unused(&self) -> Result<bool, BusError> {
-        let info: Info = self.bus.api(format!("CONSUMER.INFO.{}", self.consumer), &()).await?;
-        if info.num_ack_pending == 0 {
-            self.bus.api::<IgnoredAny>(format!("CONSUMER.DELETE.{}", self.consumer), &()).await?;
-        }
-        Ok(info.num_ack_pending == 0)
-    }
-
     /// Whether a request is open, so that [`Self::next`] will not make another.
     pub fn is_waiting(&self) -> bool {
         self.owed.0 > 0
@@ -113,7 +99,7 @@ impl Puller {
             asking.await.map_err(|error| BusError::Refused(error.to_string()))?;
             self.owed = (wanted, Instant::now() + PULL_TIME + Duration::from_secs(1));
         }
-        // On 2.9 a missing consumer gives no answer at all.
+        // The request or its answer may be lost.
         let message = tokio::select! {
             biased;
             message = timeout_at(self.owed.1, self.messages.next()) => message.ok().flatten().ok_or(BusError::NoAnswer)?,

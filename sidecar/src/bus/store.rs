@@ -1,6 +1,5 @@
 //! Reading and writing a JetStream stream: a key-value bucket, a log or a work queue.
 //!
-//! It is driven through the JetStream API directly: the client's own bucket creation fails on 2.9 servers.
 //! Reads go to the stream's leader. Only around an election can they miss an acknowledged write.
 
 use std::{
@@ -17,7 +16,7 @@ use bytes::Bytes;
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
-use super::{Bus, BusError, ServerTime, StoreSpec, decode_answer};
+use super::{Bus, BusError, ServerTime, StoreName, clock::Uptime, decode_answer, layout::StoreSpec};
 
 #[derive(Clone)]
 pub struct Store(pub(super) Arc<Inner>);
@@ -29,8 +28,6 @@ pub(super) struct Inner {
     pub prefix: String,
     /// One more than the number of reconnects when the stream was last known to exist.
     known_at: AtomicU64,
-    /// Likewise, when it was last known to have had a message.
-    written_at: AtomicU64,
     opening: tokio::sync::Mutex<()>,
 }
 
@@ -61,7 +58,8 @@ fn unless_missing<T>(found: Result<T, BusError>) -> Result<Option<T>, BusError> 
 
 impl Store {
     /// The stream is created by the first write. Until then it reads as empty.
-    pub fn new(bus: &Bus, spec: StoreSpec) -> Self {
+    pub fn new(bus: &Bus, name: StoreName) -> Self {
+        let spec = name.spec();
         let (stream, prefix) = spec.names(bus.mesh());
         Self(Arc::new(Inner {
             bus: bus.clone(),
@@ -69,7 +67,6 @@ impl Store {
             stream,
             prefix,
             known_at: 0.into(),
-            written_at: 0.into(),
             opening: Default::default(),
         }))
     }
@@ -80,6 +77,14 @@ impl Store {
 
     pub(super) fn subject(&self, key: &str) -> String {
         [&self.0.prefix, key].concat()
+    }
+
+    /// Leaf nodes keep the subjects of buckets within their own domain, unless they are sent through its API.
+    fn write_subject(&self, key: &str) -> String {
+        match &self.bus().0.domain {
+            Some(_) if self.0.prefix.starts_with("$KV.") => self.bus().api_subject(self.subject(key)),
+            _ => self.subject(key),
+        }
     }
 
     /// Writes a value, and returns its revision.
@@ -112,13 +117,10 @@ impl Store {
         if self.0.known_at.load(Relaxed) != connection {
             Box::pin(self.make_sure_it_exists(connection)).await?;
         }
-        let answer = self.bus().request(self.subject(key), headers, value).await;
+        let answer = self.bus().request(self.write_subject(key), headers, value).await;
         let answer = answer.inspect_err(|_| self.0.known_at.store(0, Relaxed))?;
         match serde_json::from_slice(&answer.payload) {
-            Ok(Acknowledged { seq, error: None }) => {
-                self.0.written_at.store(connection, Relaxed);
-                Ok(seq)
-            }
+            Ok(Acknowledged { seq, error: None }) => Ok(seq),
             _ => decode_answer::<IgnoredAny>(&answer.payload).and(Err(BusError::NoAnswer)),
         }
     }
@@ -146,7 +148,8 @@ impl Store {
     /// The value and revision of [`Self::next`], without encoding on the way. For the large messages of a shelf.
     pub async fn next_value(&self, from: u64, key: &str) -> Result<Option<(Bytes, u64)>, BusError> {
         let query = json!({"seq": from.max(1), "next_by_subj": self.subject(key)}).to_string();
-        let answer = self.bus().request(format!("$JS.API.DIRECT.GET.{}", self.0.stream), None, query.into()).await?;
+        let subject = self.bus().api_subject(format_args!("DIRECT.GET.{}", self.0.stream));
+        let answer = self.bus().request(subject, None, query.into()).await?;
         match answer.headers.as_ref().and_then(|headers| headers.get(header::NATS_SEQUENCE)?.as_str().parse().ok()) {
             Some(revision) => Ok(Some((answer.payload, revision))),
             // Any replica may have answered, and it may be behind.
@@ -192,7 +195,7 @@ impl Store {
             message: stream::RawMessage,
         }
 
-        let Some(Found { message }) = unless_missing(self.api_on_messages("STREAM.MSG.GET", &query).await)? else {
+        let Some(Found { message }) = unless_missing(self.api("STREAM.MSG.GET", &query).await)? else {
             return Ok(None);
         };
         Ok(Some(Stored {
@@ -204,6 +207,11 @@ impl Store {
             revision: message.sequence,
             time: ServerTime::from_nanos(message.time.unix_timestamp_nanos()),
         }))
+    }
+
+    /// The message at this revision, if it is still there.
+    pub async fn at(&self, revision: u64) -> Result<Option<Stored>, BusError> {
+        self.read(json!({"seq": revision})).await
     }
 
     /// Removes one message. That it is already gone is no error.
@@ -223,12 +231,16 @@ impl Store {
     }
 
     pub async fn purge_key(&self, key: &str) -> Result<(), BusError> {
-        unless_missing(self.api_on_messages::<IgnoredAny>("STREAM.PURGE", &json!({"filter": self.subject(key)})).await)
-            .map(drop)
+        unless_missing(self.api::<IgnoredAny>("STREAM.PURGE", &json!({"filter": self.subject(key)})).await).map(drop)
     }
 
     pub async fn info(&self) -> Result<Option<Info>, BusError> {
-        unless_missing(self.api("STREAM.INFO", &()).await)
+        let asked = Uptime::now();
+        let info: Option<Info> = unless_missing(self.api("STREAM.INFO", &()).await)?;
+        if let Some(stamp) = info.as_ref().and_then(|info| info.ts) {
+            self.bus().0.clock.correct(stamp.0, asked);
+        }
+        Ok(info)
     }
 
     pub async fn state(&self) -> Result<State, BusError> {
@@ -237,24 +249,17 @@ impl Store {
 
     /// How many messages each key has that matches `filter`.
     pub async fn counts(&self, filter: &str) -> Result<Vec<(String, u64)>, BusError> {
-        let info = unless_missing(
-            self.api_on_messages::<Info>("STREAM.INFO", &json!({"subjects_filter": self.subject(filter)})).await,
-        )?;
-        let counts = info.and_then(|info| info.state.subjects).into_iter().flatten();
-        Ok(counts.map(|(subject, count)| (subject[self.0.prefix.len()..].into(), count)).collect())
-    }
-
-    /// A 2.9 server crashes when asked for the messages of a stream that it is just creating, so only one that is
-    /// known to have had a message is asked.
-    async fn api_on_messages<T: serde::de::DeserializeOwned>(&self, call: &str, body: &Value) -> Result<T, BusError> {
-        let connection = self.bus().link().reconnects + 1;
-        if self.0.written_at.load(Relaxed) != connection {
-            if Box::pin(self.state()).await?.last_seq == 0 {
-                return Err(BusError::Missing);
+        let mut counts = Vec::new();
+        loop {
+            let query = json!({"subjects_filter": self.subject(filter), "offset": counts.len()});
+            let Some(info) = unless_missing(self.api::<Info>("STREAM.INFO", &query).await)? else { return Ok(counts) };
+            let page = info.state.subjects.unwrap_or_default();
+            let is_last = page.is_empty() || counts.len() + page.len() >= info.total;
+            counts.extend(page.into_iter().map(|(subject, count)| (subject[self.0.prefix.len()..].into(), count)));
+            if is_last {
+                return Ok(counts);
             }
-            self.0.written_at.store(connection, Relaxed);
         }
-        self.api(call, body).await
     }
 
     pub(super) async fn api<T: serde::de::DeserializeOwned>(
@@ -268,13 +273,18 @@ impl Store {
 
 #[derive(Deserialize)]
 pub struct Info {
-    pub(super) config: stream::Config,
+    pub(super) config: Value,
     pub state: State,
+    /// When the server answered.
+    ts: Option<reach_schemas::Timestamp>,
+    /// How many subjects match, on all pages.
+    #[serde(default)]
+    total: usize,
 }
 
 impl Info {
     pub fn capacity(&self) -> Option<u64> {
-        u64::try_from(self.config.max_bytes).ok()
+        self.config["max_bytes"].as_u64()
     }
 }
 

@@ -20,6 +20,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
 use super::{Bus, BusError};
+use crate::work::spawn_loop;
 
 /// The first byte of every batch. A sidecar ignores versions that it does not speak.
 const VERSION: u8 = 1;
@@ -27,8 +28,11 @@ const VERSION: u8 = 1;
 /// The version and the sender.
 const BATCH_HEADER: usize = 1 + 8;
 
-/// Whether it opens a line, the line's number, and the length.
+/// The tag, the line's number, and the length.
 const MESSAGE_HEADER: usize = 1 + 8 + 4;
+
+/// The tag of a line's first message. Later ones have 0, and a pulse has its sender's [`Progress`].
+const OPENS: u8 = 1;
 
 /// Past this, sharing a broker message saves nothing more.
 const FULL_BATCH: usize = 16 * 1024;
@@ -46,10 +50,22 @@ impl fmt::Display for SidecarId {
     }
 }
 
+/// How many messages of an answer have been sent, in one byte. Only a few are ever under way, so it may wrap.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Progress(u8);
+
+impl Progress {
+    pub const NONE: Self = Self(0);
+
+    pub fn after(messages: u32) -> Self {
+        if messages == 0 { Self::NONE } else { Self((messages % 254) as u8 + 2) }
+    }
+}
+
 pub enum Incoming {
     Message(Bytes),
     /// An empty message: the peer is alive.
-    Pulse,
+    Pulse(Progress),
     /// Nobody listened to a message that was sent with a receipt.
     Bounced,
 }
@@ -84,17 +100,17 @@ struct Batch {
     wants_receipt: bool,
 }
 
-fn put_message(batch: &mut Vec<u8>, opens: bool, line: u64, parts: [&[u8]; 2]) {
-    batch.put_u8(opens.into());
+fn put_message(batch: &mut Vec<u8>, tag: u8, line: u64, parts: [&[u8]; 2]) {
+    batch.put_u8(tag);
     batch.put_u64(line);
     batch.put_u32((parts[0].len() + parts[1].len()) as u32);
     parts.iter().for_each(|part| batch.put_slice(part));
 }
 
-fn take_message(batch: &mut Bytes) -> Option<(bool, u64, Bytes)> {
-    let (opens, line) = (batch.try_get_u8().ok()? == 1, batch.try_get_u64().ok()?);
+fn take_message(batch: &mut Bytes) -> Option<(u8, u64, Bytes)> {
+    let (tag, line) = (batch.try_get_u8().ok()?, batch.try_get_u64().ok()?);
     let length = batch.try_get_u32().ok().filter(|length| *length as usize <= batch.len())?;
-    Some((opens, line, batch.split_to(length as usize)))
+    Some((tag, line, batch.split_to(length as usize)))
 }
 
 impl Mailbox {
@@ -120,14 +136,20 @@ impl Switchboard {
     }
 
     /// Starts sending and receiving. `answer` gets each line that a peer opens, with its first message.
-    pub async fn listen(self: &Arc<Self>, answer: impl Fn(Line, Bytes) + Send + 'static) -> Result<(), BusError> {
+    /// A pulse on a line that is closed here is answered with `farewell`, since the peer has missed its end.
+    pub async fn listen(
+        self: &Arc<Self>,
+        farewell: Bytes,
+        answer: impl Fn(Line, Bytes) + Send + 'static,
+    ) -> Result<(), BusError> {
         let mut batches = self.bus.subscribe(self.address_of(self.id)).await?;
-        tokio::spawn(self.clone().report_bounces(self.bus.subscribe(format!("{}*", self.bounce_prefix)).await?));
-        tokio::spawn(self.clone().send_batches());
+        let bounces = self.bus.subscribe(format!("{}*", self.bounce_prefix)).await?;
+        spawn_loop("the reader of bounces", self.clone().report_bounces(bounces));
+        spawn_loop("the sender of frames", self.clone().send_batches());
         let board = self.clone();
-        tokio::spawn(async move {
+        spawn_loop("the reader of frames", async move {
             while let Some(batch) = batches.next().await {
-                if board.sort(batch.payload, &answer).is_none() {
+                if board.sort(batch.payload, &farewell, &answer).is_none() {
                     tracing::warn!("ignored a message in an unknown format: do all sidecars run the same version?");
                 }
             }
@@ -150,15 +172,24 @@ impl Switchboard {
     }
 
     /// Hands each message of a batch to its line.
-    fn sort(self: &Arc<Self>, mut batch: Bytes, answer: &impl Fn(Line, Bytes)) -> Option<()> {
+    fn sort(self: &Arc<Self>, mut batch: Bytes, farewell: &[u8], answer: &impl Fn(Line, Bytes)) -> Option<()> {
         batch.try_get_u8().ok().filter(|version| *version == VERSION)?;
         let peer = SidecarId(batch.try_get_u64().ok()?);
         while !batch.is_empty() {
-            let (opens, number, message) = take_message(&mut batch)?;
-            if opens {
+            let (tag, number, message) = take_message(&mut batch)?;
+            if tag == OPENS {
                 answer(self.line(number, peer, true), message);
-            } else if let Some(mailbox) = self.state.lock().lines.get_mut(&number) {
-                mailbox.put(if message.is_empty() { Incoming::Pulse } else { Incoming::Message(message) });
+                continue;
+            }
+            let incoming = if message.is_empty() { Incoming::Pulse(Progress(tag)) } else { Incoming::Message(message) };
+            let mut state = self.state.lock();
+            match (state.lines.get_mut(&number), incoming) {
+                (Some(mailbox), incoming) => mailbox.put(incoming),
+                (None, Incoming::Pulse(_)) => {
+                    drop(state);
+                    self.line(number, peer, true).send([farewell, &[]], false).ok()?;
+                }
+                (None, _) => {}
             }
         }
         Some(())
@@ -215,6 +246,15 @@ impl Line {
 
     /// Sends `parts` as one message. With `receipt`, [`Incoming::Bounced`] follows if the peer is not connected.
     pub fn send(&mut self, parts: [&[u8]; 2], receipt: bool) -> Result<(), BusError> {
+        self.send_tagged(if self.opened { 0 } else { OPENS }, parts, receipt)
+    }
+
+    /// A sign of life, with a receipt.
+    pub fn pulse(&mut self, progress: Progress) -> Result<(), BusError> {
+        self.send_tagged(progress.0, [&[], &[]], true)
+    }
+
+    fn send_tagged(&mut self, tag: u8, parts: [&[u8]; 2], receipt: bool) -> Result<(), BusError> {
         let Switchboard { bus, id, state, has_mail, .. } = &*self.board;
         // A message queued now would open the line after a reconnect, when its sender may have given up.
         if !self.opened && !bus.is_connected() {
@@ -232,7 +272,8 @@ impl Line {
                 has_mail.notify_one();
                 Batch { number: *batches_made, bytes, wants_receipt: false }
             });
-        put_message(&mut batch.bytes, !std::mem::replace(&mut self.opened, true), self.number, parts);
+        put_message(&mut batch.bytes, tag, self.number, parts);
+        self.opened = true;
         if receipt && let Some(mailbox) = lines.get_mut(&self.number) {
             (batch.wants_receipt, mailbox.receipt) = (true, Some(batch.number));
         }
@@ -266,11 +307,11 @@ mod tests {
 
     proptest! {
         #[test]
-        fn a_batch_yields_its_messages_and_a_cut_one_only_whole_ones(sent: Vec<(bool, u64, Vec<u8>)>, cut: Index) {
+        fn a_batch_yields_its_messages_and_a_cut_one_only_whole_ones(sent: Vec<(u8, u64, Vec<u8>)>, cut: Index) {
             let mut batch = Vec::new();
-            sent.iter().for_each(|(opens, line, body)| put_message(&mut batch, *opens, *line, [&[], body]));
+            sent.iter().for_each(|(tag, line, body)| put_message(&mut batch, *tag, *line, [&[], body]));
             let read = |mut batch: Bytes| {
-                Vec::from_iter(std::iter::from_fn(|| take_message(&mut batch)).map(|(opens, line, body)| (opens, line, body.to_vec())))
+                Vec::from_iter(std::iter::from_fn(|| take_message(&mut batch)).map(|(tag, line, body)| (tag, line, body.to_vec())))
             };
             let batch = Bytes::from(batch);
             prop_assert!(sent.starts_with(&read(batch.slice(..cut.index(batch.len() + 1)))));

@@ -18,6 +18,7 @@ use reach_schemas::{AgentId, CapabilityName, EntryKind, ErrorCode, RequestId};
 pub use reply::{agent_error, as_reply};
 pub use schema::InputSchema;
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
 use crate::{
     access::Sender,
@@ -30,10 +31,21 @@ pub struct Call {
     pub target: Option<AgentId>,
     pub capability: Option<CapabilityName>,
     pub timeout: Option<Duration>,
+    /// The timeout counts from here.
+    pub received: Instant,
     /// Whether its caller can use the start of an answer before the end has come.
     pub takes_stream: bool,
     pub envelope: Envelope,
     pub payload: Payload,
+}
+
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+
+impl Call {
+    /// For the steps before an agent is chosen, whose manifest may give it another timeout.
+    pub fn early_deadline(&self) -> Instant {
+        self.received + self.timeout.unwrap_or(DEFAULT_TIMEOUT)
+    }
 }
 
 /// What travels with the payload to whichever agent gets it.

@@ -1,6 +1,6 @@
 //! `reach doctor`
 
-use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf, process::ExitCode, time::Duration};
+use std::{fs, os::unix::fs::PermissionsExt, process::ExitCode, time::Duration};
 
 use anyhow::{Context, ensure};
 use reach_client::Client;
@@ -13,22 +13,18 @@ use super::{
     options::{ClientOptions, Place},
     output,
 };
-use crate::{
-    access::Tokens,
-    bus::{Broker, managed::Program},
-};
+use crate::{access::Tokens, bus::Broker, nats_program::ProgramOptions};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Doctor {
-    /// The nats-server program to check [default: the one on PATH]
-    #[arg(long, env = "REACH_NATS_SERVER", value_name = "PATH")]
-    nats_server: Option<PathBuf>,
     #[command(flatten)]
     client: ClientOptions,
     #[command(flatten)]
     broker: Broker,
+    #[command(flatten)]
+    program: ProgramOptions,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -63,7 +59,7 @@ impl Doctor {
         let program_matters = if is_up || self.broker.is_given() { Verdict::Warning } else { Verdict::Failed };
         let mut checks = vec![
             Check::new("data folder", Verdict::Failed, check_data_dir(place)),
-            Check::new("nats-server", program_matters, self.check_program().await),
+            Check::new("nats-server", program_matters, self.check_program(place).await),
             Check::new(
                 "settings",
                 Verdict::Warning,
@@ -74,8 +70,10 @@ impl Doctor {
             checks.push(Check::new("NATS", Verdict::Failed, check_broker(&broker, place).await));
         }
         checks.push(sidecar);
+        checks.push(Check::new("GPUs", Verdict::Warning, check_gpus().await));
         if is_up {
             checks.push(Check::new("agents", Verdict::Warning, check_agents(&client()?).await));
+            checks.push(Check::new("workers", Verdict::Warning, check_workers(&client()?).await));
         }
 
         let is_healthy = checks.iter().all(|check| check.status != Verdict::Failed);
@@ -94,12 +92,10 @@ impl Doctor {
         Ok(if is_healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 
-    async fn check_program(&self) -> anyhow::Result<String> {
-        let program = Program::find(self.nats_server.as_deref()).await?;
-        let [major, minor, patch] = program.version;
-        let caveat =
-            if program.can_sync_every_write() { "" } else { "; 2.10 or newer would also sync every write to disk" };
-        Ok(format!("{major}.{minor}.{patch} at {}{caveat}", program.path.display()))
+    async fn check_program(&self, place: &Place) -> anyhow::Result<String> {
+        let found = self.program.find(&place.data_dir()?.program_folders()).await?;
+        let program = found.context("there is none of version 2.10 or newer; `reach setup` or `reach up` gets one")?;
+        Ok(format!("{} at {}", program.version, program.path.display()))
     }
 }
 
@@ -126,6 +122,7 @@ fn check_data_dir(place: &Place) -> anyhow::Result<String> {
 
 async fn check_broker(broker: &Broker, place: &Place) -> anyhow::Result<String> {
     let bus = broker.connect(place.mesh.clone()).await?;
+    bus.check_account().await?;
     Tokens::open(&bus, None).await?;
     Ok(format!("connected to version {}, with JetStream", bus.server_version()))
 }
@@ -156,4 +153,19 @@ async fn check_agents(client: &Client) -> anyhow::Result<String> {
         silent.join(", ")
     );
     Ok(format!("{} live", agents.iter().filter(|agent| agent.state == AgentState::Live).count()))
+}
+
+async fn check_gpus() -> anyhow::Result<String> {
+    let found = crate::worker::detect_gpus(&Default::default()).await?;
+    match found.warning {
+        Some(warning) => anyhow::bail!(warning),
+        None => Ok(format!("{} on this machine", found.cards.len())),
+    }
+}
+
+async fn check_workers(client: &Client) -> anyhow::Result<String> {
+    let workers = client.workers().await?.workers;
+    let troubles: Vec<_> = workers.iter().flat_map(super::gpus::troubles).collect();
+    ensure!(troubles.is_empty(), "{}", troubles.join("; "));
+    Ok(format!("{} running", workers.len()))
 }

@@ -105,11 +105,11 @@ impl Workers {
     pub async fn run(self, place: &Place) -> anyhow::Result<ExitCode> {
         match output::or_json_error(self.client.client(place)?.workers().await, self.client.json)? {
             listed if self.client.json => output::json(&listed)?,
-            listed => output::table(
-                ["WORKER", "QUEUES", "RUNNING", "GPUS", "SANDBOXES"],
-                listed.workers.iter().map(worker_row),
-                NO_WORKERS,
-            )?,
+            listed => {
+                let header = ["WORKER", "QUEUES", "RUNNING", "GPUS", "SANDBOXES"];
+                output::table(header, listed.workers.iter().map(worker_row), NO_WORKERS)?;
+                listed.workers.iter().flat_map(troubles).try_for_each(|line| output::line(output::plain(&line)))?;
+            }
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -128,4 +128,14 @@ fn worker_row(worker: &WorkerView) -> [String; 5] {
         worker.sites.iter().map(|site| site.gpus.len()).sum::<usize>().to_string(),
         sandboxes.collect::<Vec<_>>().join(", "),
     ]
+}
+
+/// What its operator should look at, a line each.
+pub fn troubles(worker: &WorkerView) -> impl Iterator<Item = String> {
+    worker.sites.iter().flat_map(|site| {
+        let name = site.host.as_ref().map_or(worker.name.to_string(), |host| format!("{} on {host}", worker.name));
+        let mut lines: Vec<_> = site.paused.iter().map(|pause| format!("{name} is {pause}")).collect();
+        lines.extend(site.gpu_warning.as_ref().map(|warning| format!("{name}: {warning}")));
+        lines
+    })
 }

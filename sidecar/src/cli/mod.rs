@@ -16,6 +16,7 @@ mod ready;
 mod roster;
 mod run;
 mod serving;
+mod setup;
 mod task;
 mod token;
 mod trace;
@@ -47,6 +48,8 @@ struct Cli {
 enum Command {
     /// Start a sidecar, and a private NATS server unless --nats names one
     Up(up::Up),
+    /// Fetch a nats-server for `reach up`, unless this machine has one that is new enough, and print its path
+    Setup(setup::Setup),
     /// Run an agent with a sidecar of its own: a server, or with --exec any command
     Run(run::Run),
     /// Print a new token, or list or revoke tokens
@@ -94,6 +97,7 @@ pub fn main() -> ExitCode {
         let Cli { command, place } = Cli::parse();
         match command {
             Command::Up(command) => command.run(&place).await,
+            Command::Setup(command) => command.run(&place).await,
             Command::Run(command) => command.run(&place).await,
             Command::Token(command) => command.run(&place).await,
             Command::Agents(command) => command.run(&place).await,

@@ -16,7 +16,7 @@ use url::Url;
 use super::options::Place;
 use crate::{
     access::{AllowedEndpoint, EndpointPolicy},
-    bus::Broker,
+    bus::{Broker, StorageLimits},
     folders,
     node::Limits,
     sidecar::{Listeners, Settings, Sidecar},
@@ -117,8 +117,10 @@ impl SidecarOptions {
             job_retention: self.job_retention.0,
             limits: Limits {
                 busy_poll: self.busy_poll.0,
-                max_storage: self.max_storage.map(|size| size.as_u64().max(1 << 20)),
-                max_job_storage: self.max_job_storage.map(|size| size.as_u64().max(1 << 20)),
+                storage: StorageLimits {
+                    tasks: self.max_storage.map(|size| size.as_u64().max(1 << 20)),
+                    job_files: self.max_job_storage.map(|size| size.as_u64().max(1 << 20)),
+                },
                 max_body: self.max_body.as_u64().min(u32::MAX.into()) as usize,
             },
         };

@@ -1,6 +1,6 @@
 //! `reach up`
 
-use std::{net::SocketAddr, path::PathBuf, process::ExitCode};
+use std::{net::SocketAddr, process::ExitCode};
 
 use clap::builder::FalseyValueParser;
 
@@ -8,13 +8,13 @@ use super::{
     options::{DEFAULT_LISTEN, Place},
     serving::{SidecarOptions, StopSignals, socket_address},
 };
-use crate::bus::{Login, managed::ManagedServer};
+use crate::{
+    bus::{Login, managed::ManagedServer},
+    nats_program::ProgramOptions,
+};
 
 #[derive(clap::Args)]
 pub struct Up {
-    /// The nats-server program to run [default: the one on PATH]
-    #[arg(long, env = "REACH_NATS_SERVER", value_name = "PATH")]
-    nats_server: Option<PathBuf>,
     /// Open the private NATS server to other machines, with TLS and a password. `reach invite` lets them in
     #[arg(long, env = "REACH_NATS_LISTEN", value_name = "ADDR", value_parser = socket_address, conflicts_with_all = ["urls", "join"])]
     nats_listen: Option<SocketAddr>,
@@ -23,6 +23,8 @@ pub struct Up {
     revoke_invitations: bool,
     #[command(flatten)]
     sidecar: SidecarOptions,
+    #[command(flatten)]
+    program: ProgramOptions,
 }
 
 impl Up {
@@ -34,9 +36,10 @@ impl Up {
                 if self.revoke_invitations {
                     Login::forget(&place.data_dir()?.server_folder())?;
                 }
+                let (options, kept) = (self.program.clone(), place.data_dir()?.program_folders());
+                let program = async move { Ok(options.find_or_fetch(&kept).await?.path) };
                 let (broker, server) =
-                    ManagedServer::start_or_join(place.data_dir()?.server_folder(), self.nats_server, self.nats_listen)
-                        .await?;
+                    ManagedServer::start_or_join(place.data_dir()?.server_folder(), program, self.nats_listen).await?;
                 (broker, Some(server))
             }
         };

@@ -13,7 +13,7 @@ use crate::{
     host,
     node::{Limits, Node},
     telemetry::logs::LogOptions,
-    worker::{self, Home, INHERITED, Mount, Server, Settings},
+    worker::{self, GpuChoice, Home, INHERITED, Mount, Server, Settings},
 };
 
 #[derive(clap::Args)]
@@ -125,15 +125,10 @@ impl Worker {
             |given: &Server| compute.servers.iter().find(|server| server.name == given.name).unwrap_or(given).clone();
         let mut servers =
             if self.ssh.is_empty() { compute.servers.clone() } else { self.ssh.iter().map(configured).collect() };
-        let cards = |list: &str| {
-            list.split(',')
-                .map(str::trim)
-                .filter(|card| !["", "none", "-1"].contains(card))
-                .map(String::from)
-                .collect::<Vec<_>>()
-        };
-        let chosen = |list: Option<String>| list.filter(|list| list != "all").as_deref().map(cards);
-        servers.iter_mut().for_each(|server| server.gpus = server.gpus.take().or(chosen(self.gpus.clone())));
+        let chosen = self.gpus.as_deref().map(GpuChoice::named);
+        if let Some(GpuChoice::Named(names)) = &chosen {
+            servers.iter_mut().for_each(|server| _ = server.gpus.get_or_insert_with(|| names.clone()));
+        }
         let mut sandboxes = self.sandboxes.clone();
         if sandboxes.is_empty() && self.ssh.is_empty() {
             sandboxes.extend(compute.sandbox.or(servers.is_empty().then_some(SandboxKind::Local)));
@@ -160,7 +155,8 @@ impl Worker {
             Ok(std::path::absolute(path)?)
         };
         let mount = |(name, mount): &(Name, Mount)| {
-            Ok((name.clone(), Mount { path: locate("--mount", name, &mount.path)?, ..*mount }))
+            let path = locate("--mount", name, &mount.path)?;
+            Ok((name.clone(), Mount { is_mount_point: host::files::is_mount_point(&path), path, ..*mount }))
         };
         let profile = |(name, path): &(Name, PathBuf)| Ok((name.clone(), locate("--profile", name, path)?));
         let secret = |name: &Name| {
@@ -176,7 +172,9 @@ impl Worker {
             slots: self.slots.map(NonZeroUsize::get),
             cores: std::thread::available_parallelism().map_or(1, NonZeroUsize::get),
             // A scheduler such as Slurm says with that variable which cards are ours.
-            gpus: chosen(self.gpus.clone().or(env::var("CUDA_VISIBLE_DEVICES").ok())),
+            gpus: chosen
+                .or(env::var("CUDA_VISIBLE_DEVICES").ok().as_deref().map(GpuChoice::visible))
+                .unwrap_or_default(),
             ssh_config: self.ssh_config.as_ref().map(std::path::absolute).transpose()?,
             allow: self.allow.clone(),
             mounts: self.mounts.iter().map(mount).collect::<anyhow::Result<BTreeMap<_, _>>>()?,

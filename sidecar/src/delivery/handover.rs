@@ -1,7 +1,6 @@
 //! The HTTP request that an agent gets, and reading its answer.
 
 use bytes::{Bytes, BytesMut};
-use futures_util::stream;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, header};
 use http_body_util::{BodyExt, Full};
 use hyper::body::Body as _;
@@ -96,19 +95,11 @@ async fn exchange_http(mut connection: Connection, request: Request<Full<Bytes>>
     };
     let is_event_stream =
         head.content_type.as_ref().is_some_and(|label| label.contains("event-stream") || label.contains("ndjson"));
-    let length = body.size_hint().exact();
-    if length.is_some_and(|length| length <= SMALL_ANSWER) && !is_event_stream {
+    let is_small = body.size_hint().exact().is_some_and(|length| length <= SMALL_ANSWER);
+    if is_small && !is_event_stream && !response.headers.contains_key(header::CONTENT_ENCODING) {
         let whole = body.collect().await.map_err(|cause| connection_lost(&cause, Delivered::Yes))?.to_bytes();
         connection.release();
         return Ok(Answer { head, body: Body::Whole(whole) });
     }
-    let chunks = stream::try_unfold((body, connection), |(mut body, connection)| async move {
-        let frame = body.frame().await.transpose().map_err(|cause| connection_lost(&cause, Delivered::Yes))?;
-        let Some(chunk) = frame.and_then(|frame| frame.into_data().ok()) else {
-            connection.release();
-            return Ok(None);
-        };
-        Ok(Some((chunk, (body, connection))))
-    });
-    Ok(Answer { head, body: Body::streamed(length, chunks) })
+    Ok(Answer { head, body: connection.into_body(&response.headers, body)? })
 }

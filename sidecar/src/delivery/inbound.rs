@@ -16,6 +16,7 @@ use crate::{
     busy_poll::BusyPoll,
     call::{Answer, Body, PAYLOADS, Payload},
     ranking::Figures,
+    work::spawn_loop,
 };
 
 /// A call that seems older than this is run only once its caller confirms that it still waits.
@@ -28,10 +29,10 @@ impl Delivery {
         switchboard: &Arc<Switchboard>,
         busy_poll: Arc<BusyPoll>,
     ) -> Result<(), BusError> {
-        tokio::spawn(self.clone().look_after_visits(self.log.flush_requests().await?));
+        spawn_loop("the watch for cancels", self.clone().look_after_visits(self.log.flush_requests().await?));
         let delivery = self.clone();
         switchboard
-            .listen(move |line, first| {
+            .listen(wire::cancel_frame(), move |line, first| {
                 drop(delivery.in_flight.spawn(delivery.clone().serve(line, first, busy_poll.clone())))
             })
             .await

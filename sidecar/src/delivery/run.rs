@@ -46,9 +46,10 @@ impl Delivery {
         let Passage { resident, setup, capability } = passage;
         let payload = parcel.payload.bytes.clone();
         let name = capability.map(|capability| capability.name.clone());
+        // This also reads the server's clock, if that is due.
+        self.tasks.check_room(payload.len()).await?;
         let task =
             Task::new(terms.clone(), parcel.envelope.clone(), parcel.agent.clone(), name, self.tasks.bus().now());
-        self.tasks.check_room(payload.len()).await?;
         // A callback must outlive a crash right after the result is stored, which takes a pointer.
         let Some(slot) = setup.slots.try_take().filter(|_| !terms.callback) else {
             let tasks = self.tasks.clone();
@@ -72,7 +73,7 @@ impl Delivery {
                     run.connection.release();
                     return answer(Ok(Response::Follow { is_repeat: true }));
                 }
-                Err(error) => return answer(Err(unsure(error))),
+                Err(unstored) => return answer(Err(unstored.into())),
             };
             let follow = || Ok(Response::Follow { is_repeat: false });
             let (ended, body) = delivery.run(claim, run, || answer(follow())).await;
@@ -138,7 +139,10 @@ impl Delivery {
                     }
                 }
                 Ok(Received::Streamed(outcome)) => (Ending::Final(outcome), None),
-                Err(error) => (ending_after(&error), None),
+                Err(error) if error.code == ErrorCode::AgentUnreachable && self.hand_back.is_cancelled() => {
+                    (Ending::HandedBack, None)
+                }
+                Err(error) => (ending_after(error, attempt), None),
             }
         };
         // A claim that was lost ends nothing, whatever is passed.
@@ -174,12 +178,17 @@ fn asked_to_wait(head: &AnswerHead) -> Option<Option<Duration>> {
     Some(wait.parse::<Seconds>().ok().map(|seconds| seconds.0))
 }
 
-fn ending_after(error: &reach_schemas::Error) -> Ending {
+fn ending_after(error: reach_schemas::Error, attempt: u32) -> Ending {
     match error.code {
         ErrorCode::TooLarge => Ending::Final(result_lost(&error.message)),
         ErrorCode::Cancelled => Ending::Final(Outcome::Cancelled),
-        ErrorCode::DeadlineExceeded | ErrorCode::AgentError => Ending::Final(Outcome::failed(error)),
-        _ if error.delivered == Delivered::No => Ending::HandedBack,
-        _ => Ending::cut_short(error),
+        ErrorCode::DeadlineExceeded | ErrorCode::AgentError => Ending::Final(Outcome::failed(&error)),
+        ErrorCode::AgentUnreachable if error.delivered == Delivered::No => {
+            let message = format!("The agent could not be reached: {}. Check that it is running.", error.message);
+            // An earlier attempt may have got through.
+            let delivered = if attempt == 1 { Delivered::No } else { Delivered::Unknown };
+            Ending::cut_short(&error.code.because(message).delivered(delivered))
+        }
+        _ => Ending::cut_short(&error),
     }
 }

@@ -2,6 +2,11 @@
 //!
 //! A small call is one `Call` frame and one `Answer` frame, each followed by its body. What does not fit
 //! follows in numbered chunks, no faster than the reader asks for them.
+//!
+//! Any frame may be lost, and each loss shows within seconds:
+//! - A reader that waits for a chunk repeats its `Want` with each pulse.
+//! - A pulse says how much of the answer has been sent, and one for a call that its caller has left gets a `Cancel`.
+//! - A request that stalls is refused, and when a call or its last frame is lost, the caller hears nothing at all.
 
 use std::{
     borrow::Cow,
@@ -15,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use crate::{
-    bus::{BusError, Incoming, Line},
+    bus::{BusError, Incoming, Line, Progress},
     call::{AnswerHead, Envelope},
     ranking::Figures,
     registry::InstanceId,
@@ -111,6 +116,10 @@ pub struct Channel {
     may_send: u32,
     received: u32,
     asked_for: u32,
+    /// Whether the `Answer` frame has passed.
+    is_answered: bool,
+    /// Since when this end waits for a chunk.
+    awaits_chunk: Option<Instant>,
     /// The peer has spoken, so it got the call.
     pub heard: bool,
     /// The peer has nothing more to do. Otherwise dropping a caller's channel cancels the call.
@@ -121,6 +130,11 @@ pub fn decode(mut message: Bytes) -> Result<(Frame<'static>, Bytes), Break> {
     let (frame, body) = postcard::take_from_bytes(&message).map_err(|_| Break::Garbled)?;
     message.advance(message.len() - body.len());
     Ok((frame, message))
+}
+
+/// What a caller says when it has left a call.
+pub fn cancel_frame() -> Bytes {
+    postcard::to_stdvec(&Frame::Cancel).unwrap_or_default().into()
 }
 
 impl Channel {
@@ -136,7 +150,20 @@ impl Channel {
     fn new(line: Line, role: Role, deadline: Instant, first_tick: Duration, (may_send, asked_for): (u32, u32)) -> Self {
         let deadline = deadline + VERDICT_TIME;
         let timer = Box::pin(sleep_until(deadline.min(Instant::now() + first_tick)));
-        Self { line, role, deadline, timer, sent: 0, may_send, received: 0, asked_for, heard: false, finished: false }
+        Self {
+            line,
+            role,
+            deadline,
+            timer,
+            sent: 0,
+            may_send,
+            received: 0,
+            asked_for,
+            is_answered: false,
+            awaits_chunk: None,
+            heard: false,
+            finished: false,
+        }
     }
 
     /// Sends `frame` with as much of `body` as fits, and leaves the rest in `body`.
@@ -147,6 +174,7 @@ impl Channel {
             .send([&head, &body[..size]], matches!(frame, Frame::Call(_) | Frame::Knock))
             .map_err(Break::Broker)?;
         body.advance(size);
+        self.is_answered |= matches!(frame, Frame::Answer(..));
         Ok(())
     }
 
@@ -176,7 +204,10 @@ impl Channel {
             self.asked_for = self.received + WINDOW;
             self.send(Frame::Want(self.asked_for), &mut Bytes::new())?;
         }
-        match self.receive().await? {
+        self.awaits_chunk = Some(Instant::now());
+        let received = self.receive().await;
+        self.awaits_chunk = None;
+        match received? {
             (Frame::Chunk(number), chunk) if number == self.received => {
                 self.received += 1;
                 Ok(Some(chunk))
@@ -210,7 +241,7 @@ impl Channel {
                     *bounces += 1
                 }
                 (Some(Incoming::Bounced), _) => return Err(Break::Gone),
-                (Some(Incoming::Pulse), _) => self.note_life(),
+                (Some(Incoming::Pulse(progress)), _) => self.note_pulse(progress)?,
                 (Some(Incoming::Message(message)), _) => {
                     self.note_life();
                     return self.interpret(message);
@@ -223,6 +254,7 @@ impl Channel {
         let (frame, body) = decode(message)?;
         match frame {
             Frame::Want(limit) => self.may_send = limit,
+            Frame::Answer(..) => self.is_answered = true,
             Frame::Cancel => return Err(Break::Cancelled),
             Frame::Failed => {
                 self.finished = true;
@@ -231,6 +263,23 @@ impl Channel {
             _ => {}
         }
         Ok((frame, body))
+    }
+
+    fn progress(&self, chunks: u32) -> Progress {
+        Progress::after(if self.is_answered { 1 + chunks } else { 0 })
+    }
+
+    /// A pulse is read only after all that came before it, so a difference means that something was lost.
+    fn note_pulse(&mut self, progress: Progress) -> Result<(), Break> {
+        self.note_life();
+        if progress != Progress::NONE && progress != self.progress(self.received) {
+            return Err(Break::Garbled);
+        }
+        self.repeat_want()
+    }
+
+    fn repeat_want(&mut self) -> Result<(), Break> {
+        if self.awaits_chunk.is_some() { self.send(Frame::Want(self.asked_for), &mut Bytes::new()) } else { Ok(()) }
     }
 
     fn note_life(&mut self) {
@@ -247,8 +296,13 @@ impl Channel {
         if self.role == Role::Calling {
             return Err(Break::Silent);
         }
+        // A caller has its whole payload at hand, so it has no reason to pause.
+        if self.awaits_chunk.is_some_and(|since| since.elapsed() > LONGEST_SILENCE) {
+            return Err(Break::Garbled);
+        }
         self.set_timer(PULSE_INTERVAL);
-        self.line.send([&[], &[]], true).map_err(Break::Broker)
+        self.repeat_want()?;
+        self.line.pulse(self.progress(self.sent)).map_err(Break::Broker)
     }
 
     fn set_timer(&mut self, after: Duration) {

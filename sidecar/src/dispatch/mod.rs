@@ -17,17 +17,20 @@ use tokio::{
 };
 
 use crate::{
-    bus::{BusError, Change, Notices, ServerTime},
+    bus::{BusError, Change, Notices, ServerTime, log_retry},
     hosting::Hosting,
     jobs::Jobs,
     ledger::Duties,
     registry::{InstanceId, Presence, parse_lease_key},
     routing::Router,
     tasks::{NOTICE_INTERVAL, SHARDS, WORK, shard_of},
+    work::{spawn_loop, spawn_vital},
 };
 
 /// How often queues that hold something are counted.
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
+
+const REMINDER_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Dispatcher {
     router: Arc<Router>,
@@ -68,9 +71,9 @@ impl Dispatcher {
         let duties = Duties::new(&router.bus);
         let dispatcher = Arc::new(Self { router, hosting, duties, backlog, has_backlog, workers, watched });
         dispatcher.forget_what_was_known();
-        tokio::spawn(dispatcher.clone().listen(notices));
-        tokio::spawn(dispatcher.clone().survey_while_needed());
-        tokio::spawn(dispatcher.clone().sweep_while_needed());
+        spawn_loop("the listener for tasks", dispatcher.clone().listen(notices));
+        spawn_loop("the count of queues", dispatcher.clone().survey_while_needed());
+        spawn_loop("the sweep of queues", dispatcher.clone().sweep_while_needed());
         Ok(dispatcher)
     }
 
@@ -94,13 +97,15 @@ impl Dispatcher {
     }
 
     async fn listen(self: Arc<Self>, mut notices: Notices) {
-        let mut changes = self.router.registry.changes();
+        let (mut changes, mut own_notices) = (self.router.registry.changes(), self.router.tasks.own_notices());
         loop {
             tokio::select! {
-                notice = notices.next() => if let Some(agent) = str::from_utf8(&notice).ok().and_then(|id| id.parse::<AgentId>().ok()) {
-                    self.backlog.lock().agents.entry(agent.clone()).or_insert_with(Waiting::new).announced = Instant::now();
-                    self.has_backlog.notify_waiters();
-                    self.start_workers(&agent);
+                notice = notices.next() => if let Some(agent) = str::from_utf8(&notice).ok().and_then(|id| id.parse().ok()) {
+                    self.note_work(&agent);
+                },
+                notice = own_notices.recv() => match notice {
+                    Ok(agent) => self.note_work(&agent),
+                    Err(_) => self.forget_what_was_known(),
                 },
                 change = changes.recv() => match change {
                     Ok(Change::Key(key)) => if let Some((agent, _)) = parse_lease_key(&key).filter(|(agent, _)| self.has_work(agent)) {
@@ -116,10 +121,29 @@ impl Dispatcher {
         }
     }
 
+    fn note_work(self: &Arc<Self>, agent: &AgentId) {
+        self.backlog.lock().agents.entry(agent.clone()).or_insert_with(Waiting::new).announced = Instant::now();
+        self.has_backlog.notify_waiters();
+        self.start_workers(agent);
+    }
+
+    /// The notice for a task may have been lost, and an idle sidecar does not look for itself. Every sidecar hears the
+    /// reminder, so only one of them sends it.
+    async fn remind_of_work(&self) {
+        let silence = REMINDER_INTERVAL.mul_f64(rand::random_range(1.0..2.0));
+        let is_due = |(agent, waiting): (&AgentId, &Waiting)| {
+            (waiting.depth > 0 && waiting.announced.elapsed() > silence).then(|| agent.clone())
+        };
+        let due: Vec<_> = self.backlog.lock().agents.iter().filter_map(is_due).collect();
+        for agent in due.iter().filter(|agent| !self.live_instances(agent).is_empty()) {
+            self.router.tasks.announce_work(agent).await;
+        }
+    }
+
     fn start_workers(self: &Arc<Self>, agent: &AgentId) {
         for resident in self.hosting.residents_of(agent) {
             if resident.presence() == Presence::Live && self.workers.lock().insert(resident.id) {
-                tokio::spawn(self.clone().work(resident));
+                spawn_vital("a puller of tasks", self.clone().work(resident));
             }
         }
     }
@@ -141,9 +165,12 @@ impl Dispatcher {
                 Backlog { is_unknown: is_unknown @ true, .. } => (*is_unknown = false, (0..SHARDS).collect()).1,
                 backlog => backlog.agents.keys().map(shard_of).collect(),
             };
-            if join_all(shards.into_iter().map(|shard| self.survey(shard))).await.iter().any(Result::is_err) {
+            let surveys = join_all(shards.into_iter().map(|shard| self.survey(shard))).await;
+            if let Some(error) = surveys.into_iter().find_map(Result::err) {
+                log_retry("count the queues", &error);
                 self.forget_what_was_known();
             }
+            self.remind_of_work().await;
             sleep(SURVEY_INTERVAL).await;
         }
     }
@@ -171,21 +198,26 @@ impl Dispatcher {
 
     pub async fn remove_old_work(self: Arc<Self>, jobs: Arc<Jobs>, retention: Duration, job_retention: Duration) {
         let interval = (retention.min(job_retention) / 10).clamp(Duration::from_millis(200), Duration::from_secs(600));
-        // Soon after the start too, or a mesh that runs only for minutes at a time would never be cleaned.
-        let mut pause = interval.min(Duration::from_secs(30));
+        // The duty is named after the settings, so that one held under earlier settings does not delay these.
+        let duty = format!("retention-{}-{}", retention.as_millis(), job_retention.as_millis());
+        // At the start too: a shorter retention is how room is made, and a mesh may run for only minutes at a time.
+        let mut pause = Duration::ZERO;
         loop {
-            sleep(std::mem::replace(&mut pause, interval)).await;
+            sleep(pause).await;
+            self.router.bus.until_connected().await;
             self.router.ranking.forget_the_departed();
-            if self.duties.take("retention", interval * 2).await
-                && let Err(error) = self
-                    .router
-                    .tasks
-                    .remove_older_than(retention)
-                    .await
-                    .and(jobs.remove_older_than(job_retention).await)
-                    .and(self.router.ranking.remove_old_figures().await)
-            {
-                tracing::warn!(%error, "cannot remove old tasks and jobs; will try again");
+            pause = interval;
+            if !self.duties.take(&duty, interval * 2).await {
+                continue;
+            }
+            let removals = [
+                self.router.tasks.remove_older_than(retention).await,
+                jobs.remove_older_than(job_retention).await,
+                self.router.ranking.remove_old_figures().await,
+            ];
+            if let Some(error) = removals.into_iter().find_map(Result::err) {
+                log_retry("remove old tasks and jobs", &error);
+                pause = interval.min(Duration::from_secs(10));
             }
         }
     }

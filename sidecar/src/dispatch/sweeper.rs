@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{Dispatcher, SURVEY_INTERVAL};
 use crate::{
+    bus::log_retry,
     call::Payload,
     registry::{self, Instance},
     routing::{Ask, Choice},
@@ -44,7 +45,7 @@ impl Dispatcher {
                     self.expire_in_line(agent).await
                 };
                 if let Err(error) = swept {
-                    tracing::debug!(%agent, %error, "cannot sweep; will try again");
+                    log_retry("sweep a queue", &error);
                 }
                 if let Some(waiting) = self.backlog.lock().agents.get_mut(agent) {
                     waiting.next_sweep =
@@ -54,7 +55,7 @@ impl Dispatcher {
         }
     }
 
-    fn live_instances(&self, agent: &AgentId) -> Vec<Arc<Instance>> {
+    pub(super) fn live_instances(&self, agent: &AgentId) -> Vec<Arc<Instance>> {
         let (registry, now) = (&self.router.registry, self.router.registry.now());
         registry.directory().instances_of(agent).iter().filter(|instance| instance.is_live(now)).cloned().collect()
     }

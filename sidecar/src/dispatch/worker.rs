@@ -4,19 +4,16 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use reach_schemas::{Error, ErrorCode, Result};
-use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
-    time::{Instant, sleep},
-};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Dispatcher;
 use crate::{
-    bus::{BusError, Puller, Ticket},
+    bus::{BusError, Puller, Retries, Ticket, log_retry},
     call::{PAYLOADS, Payload},
     delivery::{Passage, Run, connect, run_timeout, screen},
     hosting::Resident,
     registry::Presence,
-    retry::{self, Backoff},
+    retry,
     routing::{Ask, Choice},
     tasks::{Duty, Outcome, Pointer, Record, State, Task},
 };
@@ -24,8 +21,7 @@ use crate::{
 /// The most pointers that one instance handles at once, whatever its `max_concurrency`.
 const MOST_IN_HAND: usize = 1024;
 
-/// An empty queue has ended its worker by then.
-const SUSPICIOUS_QUIET: Duration = Duration::from_secs(5);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(10);
 
 /// What to do with a pointer once it has been handled.
 enum Then {
@@ -38,13 +34,12 @@ enum Then {
 impl Dispatcher {
     /// Runs while the instance is live and its agent has pointers.
     pub(super) async fn work(self: Arc<Self>, resident: Arc<Resident>) {
-        let mut backoff = Backoff::up_to(Duration::from_secs(1));
+        let mut retries = Retries::to("pull tasks");
         while self.is_needed(&resident) {
             self.router.bus.until_connected().await;
             let pulling = async { self.pull(&resident, self.router.tasks.puller(&resident.agent).await?).await };
             if let Err(error) = pulling.await {
-                tracing::debug!(agent = %resident.agent, %error, "cannot pull tasks; will try again");
-                sleep(backoff.next_delay()).await;
+                retries.pause(&error).await;
             }
         }
         self.workers.lock().remove(&resident.id);
@@ -57,7 +52,6 @@ impl Dispatcher {
     async fn pull(self: &Arc<Self>, resident: &Arc<Resident>, mut puller: Puller) -> Result<(), BusError> {
         // One for each pointer that has arrived and is still on its way to a slot.
         let arriving = Arc::new(Semaphore::new(MOST_IN_HAND));
-        let mut last_ticket = Instant::now();
         while puller.is_waiting() || self.is_needed(resident) {
             let mut wanted = 1;
             if !puller.is_waiting() {
@@ -71,9 +65,6 @@ impl Dispatcher {
             if let Some(ticket) = puller.next(wanted).await? {
                 let arrival = arriving.clone().try_acquire_owned().ok();
                 tokio::spawn(self.clone().handle(resident.clone(), ticket, arrival));
-                last_ticket = Instant::now();
-            } else if last_ticket.elapsed() > SUSPICIOUS_QUIET && puller.delete_if_unused().await? {
-                break;
             }
         }
         Ok(())
@@ -131,9 +122,11 @@ impl Dispatcher {
             Ok(Then::Discard) => ticket.acknowledge().await,
             Ok(Then::ComeBack(delay)) => ticket.hand_back(delay).await,
             failed => {
-                let error = failed.err().map(tracing::field::display);
-                tracing::debug!(task = %pointer.record.id(), error, "cannot handle a task; will try again");
-                ticket.hand_back(Duration::from_millis(500)).await;
+                if let Err(error) = failed {
+                    log_retry("handle a task", &error);
+                }
+                let delay = retry::delay(ticket.deliveries + 4, MAX_RETRY_DELAY);
+                ticket.hand_back(delay).await;
             }
         }
     }
@@ -147,9 +140,9 @@ impl Dispatcher {
         arrival: &mut Option<OwnedSemaphorePermit>,
     ) -> Result<Then> {
         let (tasks, setup, task) = (&self.router.tasks, resident.setup(), &record.value);
-        let later = || retry::delay(ticket.deliveries + 2, Duration::from_secs(10));
-        if let State::Queued { not_before, .. } = task.state
-            && let early = not_before.since(self.router.bus.now())
+        let later = || retry::delay(ticket.deliveries + 2, MAX_RETRY_DELAY);
+        if let State::Queued { not_before, expires } = task.state
+            && let early = not_before.min(expires).since(self.router.bus.now())
             && early > Duration::from_millis(20)
         {
             return Ok(Then::ComeBack(early));
@@ -191,6 +184,10 @@ impl Dispatcher {
         let timeout = run_timeout(&task.terms, &setup, capability);
         if task.is_overdue(self.router.bus.now()) {
             return Ok(Then::Again);
+        }
+        if matches!(task.state, State::Queued { not_before, expires } if not_before >= expires) {
+            // It expires in a moment, and before it is due.
+            return Ok(Then::ComeBack(Duration::from_millis(20)));
         }
         let Some(claim) = tasks.claim(record, ticket.revision).await? else {
             connection.release();

@@ -3,18 +3,40 @@
 use std::{
     fs::{self, DirBuilder, File, TryLockError},
     io::Write,
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
     path::Path,
 };
 
 use anyhow::Context;
 
 pub fn create_private_folder(path: &Path) -> anyhow::Result<()> {
-    let created = DirBuilder::new().recursive(true).mode(0o700).create(path);
-    created.with_context(|| format!("cannot create the folder {}", path.display()))
+    let is_missing = |folder: &&Path| !folder.as_os_str().is_empty() && !folder.exists();
+    let missing: Vec<_> = path.ancestors().take_while(is_missing).collect();
+    let create = || {
+        DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+        missing.into_iter().try_for_each(sync)
+    };
+    create().with_context(|| format!("cannot create the folder {}", path.display()))
 }
 
-/// Replaces the file in one step, with mode 0600.
+/// Makes a file or folder, and its name, survive a power cut.
+pub fn sync(path: &Path) -> std::io::Result<()> {
+    File::open(path)?.sync_all()?;
+    sync_name(path)
+}
+
+fn sync_name(path: &Path) -> std::io::Result<()> {
+    let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty());
+    File::open(folder.unwrap_or(Path::new(".")))?.sync_all()
+}
+
+/// After a power cut, `to` is the whole file or what it was before.
+pub fn move_durably(from: &Path, to: &Path) -> anyhow::Result<()> {
+    let moved = sync(from).and_then(|()| fs::rename(from, to)).and_then(|()| sync_name(to));
+    moved.with_context(|| format!("cannot write {}", to.display()))
+}
+
+/// Replaces the file in one step, with mode 0600, and syncs it.
 pub fn write_private(path: &Path, content: &[u8]) -> anyhow::Result<()> {
     write_private_with(path, content, |_| Ok(())).map(drop)
 }
@@ -28,8 +50,10 @@ fn write_private_with(path: &Path, content: &[u8], prepare: fn(&File) -> std::io
     let write = || {
         let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
         file.write_all(content)?;
+        file.as_file().sync_all()?;
         prepare(file.as_file())?;
-        file.persist(path).map_err(|failed| failed.error)
+        let file = file.persist(path).map_err(|failed| failed.error)?;
+        sync_name(path).map(|()| file)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }
@@ -61,4 +85,9 @@ pub fn read_text(path: &Path) -> anyhow::Result<String> {
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     anyhow::ensure!(!malformed, "{} is not UTF-8 text: save it as UTF-8", path.display());
     Ok(text.into_owned())
+}
+
+pub fn is_mount_point(folder: &Path) -> bool {
+    let device = |path: &Path| fs::metadata(path).ok().map(|found| found.dev());
+    device(folder).zip(device(&folder.join(".."))).is_some_and(|(own, parents)| own != parents)
 }

@@ -9,14 +9,12 @@ use std::{
     fs, io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
     path::Path,
-    sync::Arc,
 };
 
 pub use child::{Child, why_not_started};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 pub use supervised::{Finish, Plan, SUPERVISE, Streams};
 pub use supervisor::{exit_code, supervise};
-use tokio_rustls::rustls::{self, ClientConfig, ConfigBuilder, WantsVerifier};
 
 use crate::digest::digest;
 
@@ -31,12 +29,6 @@ pub fn reachable(mut address: SocketAddr) -> SocketAddr {
         address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
     }
     address
-}
-
-pub fn tls_client() -> ConfigBuilder<ClientConfig, WantsVerifier> {
-    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds with nothing but a C compiler")]
-    let builder = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
-    builder.with_safe_default_protocol_versions().expect("ring supports the default versions")
 }
 
 pub fn name() -> String {

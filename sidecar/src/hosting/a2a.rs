@@ -325,6 +325,7 @@ impl Exchange {
             None => self.agent.endpoint.connect().await?,
         };
         let (answer, body) = connection.send(self.request(method, params)).await?.into_parts();
+        let body = connection.into_body(&answer.headers, body)?;
         let (body, id, status) = (Limited::new(body, LARGEST_ANSWER), self.agent.id.clone(), answer.status.as_u16());
         let lost = |cause: &dyn std::fmt::Display| connection_lost(cause, Delivered::Yes);
         let parse = move |json: &[u8]| match serde_json::from_slice::<RpcAnswer>(json) {
@@ -342,13 +343,11 @@ impl Exchange {
                 sse_stream::SseStream::new(body.map_err(std::io::Error::other)).map_err(move |cause| lost(&cause));
             events
                 .try_filter_map(move |event| {
-                    let _open_until_dropped = &connection;
                     std::future::ready(event.data.map(|json| parse(json.as_bytes())).transpose())
                 })
                 .boxed()
         } else {
             let whole = body.collect().await.map_err(|cause| lost(&cause))?.to_bytes();
-            connection.release();
             stream::iter([parse(&whole)]).boxed()
         };
         Ok(())

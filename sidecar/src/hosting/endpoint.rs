@@ -8,10 +8,11 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderName, HeaderValue, Request, Response, Uri, header};
-use http_body_util::Full;
+use futures_util::stream;
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, Uri, header};
+use http_body_util::{BodyExt, Full};
 use hyper::{
-    body::Incoming,
+    body::{Body as _, Incoming},
     client::conn::http1::{self, SendRequest},
 };
 use hyper_util::rt::TokioIo;
@@ -22,13 +23,13 @@ use tokio::{
     net::TcpStream,
     time::{Instant, sleep, timeout},
 };
-use tokio_rustls::{TlsConnector, rustls};
+use tokio_rustls::TlsConnector;
 use url::{Host, Position, Url};
 
+use super::encoding;
 use crate::{
     access::{EndpointPolicy, Provenance},
-    call::HTTP_BUFFER,
-    host,
+    call::{Body, HTTP_BUFFER},
 };
 
 const SECRET: HeaderName = HeaderName::from_static("reach-secret");
@@ -144,11 +145,7 @@ impl Endpoint {
     }
 }
 
-static TLS: LazyLock<TlsConnector> = LazyLock::new(|| {
-    let mut roots = rustls::RootCertStore::empty();
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    Arc::new(host::tls_client().with_root_certificates(roots).with_no_client_auth()).into()
-});
+static TLS: LazyLock<TlsConnector> = LazyLock::new(|| Arc::new(reach_client::tls::trusting_the_system()).into());
 
 async fn speak_http(socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> io::Result<Sender> {
     // Title case, for the servers and scripts that look headers up exactly as documented.
@@ -164,10 +161,45 @@ impl Connection {
         *request.uri_mut() = self.endpoint.target.clone();
         request.headers_mut().insert(header::HOST, self.endpoint.host.clone());
         request.headers_mut().extend(self.endpoint.secret.clone().map(|secret| (SECRET, secret)));
-        self.sender.try_send_request(request).await.map_err(|failure| match failure.message() {
-            Some(_unsent) => ErrorCode::AgentUnreachable.because("it closed the connection before the call was sent"),
-            None => connection_lost(failure.error(), Delivered::Unknown),
-        })
+        let unsent = match self.try_send(request).await? {
+            Ok(response) => return Ok(response),
+            Err(unsent) => unsent,
+        };
+        // A server may close a connection that has waited for its call, as one does while NATS is slow.
+        self.sender = Box::pin(self.endpoint.dial()).await?;
+        let sent = self.try_send(unsent).await?;
+        sent.map_err(|_| ErrorCode::AgentUnreachable.because("it closed the connection before the call was sent"))
+    }
+
+    /// Gives the request back if none of it was sent.
+    async fn try_send(
+        &mut self,
+        request: Request<Full<Bytes>>,
+    ) -> Result<Result<Response<Incoming>, Request<Full<Bytes>>>> {
+        match self.sender.try_send_request(request).await {
+            Ok(response) => Ok(Ok(response)),
+            Err(mut failure) => match failure.take_message() {
+                Some(unsent) => Ok(Err(unsent)),
+                None => Err(connection_lost(failure.error(), Delivered::Unknown)),
+            },
+        }
+    }
+
+    /// An answer's body as it arrives, unpacked. At its end the connection is offered for reuse.
+    pub fn into_body(self, headers: &HeaderMap, body: Incoming) -> Result<Body> {
+        let length = body.size_hint().exact();
+        let chunks = stream::try_unfold((body, self), |(mut body, connection)| async move {
+            let frame = body.frame().await.transpose().map_err(|cause| connection_lost(&cause, Delivered::Yes))?;
+            let Some(chunk) = frame.and_then(|frame| frame.into_data().ok()) else {
+                connection.release();
+                return Ok(None);
+            };
+            Ok(Some((chunk, (body, connection))))
+        });
+        match headers.get(header::CONTENT_ENCODING).filter(|_| length != Some(0)) {
+            Some(name) => encoding::decode(name, chunks),
+            None => Ok(Body::streamed(length, chunks)),
+        }
     }
 
     /// Offers the connection for reuse. Its answer must have been read to the end.

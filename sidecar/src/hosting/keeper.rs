@@ -9,7 +9,7 @@ use tokio::{
 
 use super::{Hosting, Resident, tenancy::Step};
 use crate::{
-    bus::Change,
+    bus::{Change, log_retry},
     registry::{Presence, parse_lease_key},
     retry,
 };
@@ -21,13 +21,14 @@ impl Hosting {
         loop {
             match self.next_step(&resident) {
                 Step::Probe => Box::pin(self.probe(&resident)).await,
-                Step::Write => {
-                    failed_writes =
-                        if Box::pin(self.write_lease(&resident)).await.is_ok() { 0 } else { failed_writes + 1 };
-                    if failed_writes > 0 {
+                Step::Write => match Box::pin(self.write_lease(&resident)).await {
+                    Ok(()) => failed_writes = 0,
+                    Err(error) => {
+                        log_retry("store a lease", &error);
+                        failed_writes += 1;
                         sleep(retry::delay(failed_writes, Duration::from_secs(1))).await;
                     }
-                }
+                },
                 Step::Sleep(until) => drop(timeout_at(until, resident.changed.notified()).await),
                 Step::End => {
                     // A registration may be about to reuse this resident.

@@ -2,6 +2,7 @@
 
 mod a2a;
 mod command;
+mod encoding;
 mod endpoint;
 mod gate;
 mod keeper;
@@ -102,7 +103,7 @@ impl Hosting {
             write_locks: std::array::from_fn(|_| Default::default()),
             stopping: AtomicBool::new(false),
         });
-        tokio::spawn(hosting.clone().follow_registry(hosting.registry.changes()));
+        crate::work::spawn_loop("the watch on leases", hosting.clone().follow_registry(hosting.registry.changes()));
         hosting
     }
 

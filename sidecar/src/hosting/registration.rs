@@ -14,7 +14,7 @@ use crate::{
     access::{Principal, Provenance},
     digest::digest,
     registry::{self, Instance, InstanceId, Lease, Presence},
-    work::sized_work,
+    work::{sized_work, spawn_vital},
 };
 
 /// Start-up does not wait longer for an agent's first answer; its keeper goes on asking.
@@ -64,7 +64,15 @@ impl Hosting {
         let id = InstanceId(digest(&[&self.home.to_be_bytes(), agent.as_str().as_bytes(), setup.address()]) as u64);
         {
             let _in_order = self.write_lock(id).await;
-            self.store(id, &lease).await?;
+            if let Err(error) = self.store(id, &lease).await {
+                if error.is_uncertain() && self.resident(&agent, id).is_none() {
+                    // It may be stored, and would draw calls to nobody. Its keeper writes that it has left.
+                    let mut tenancy = Tenancy::new(lease, Instant::now());
+                    tenancy.withdraw(Presence::Left, Instant::now());
+                    self.move_in(id, setup, tenancy);
+                }
+                return Err(error.into());
+            }
             self.move_in(id, setup, Tenancy::new(lease.clone(), Instant::now()));
         }
         if *by != Principal::Unverified && self.tokens.is_protected(&agent) {
@@ -129,7 +137,7 @@ impl Hosting {
         let (setup, tenancy) = (RwLock::new(Arc::new(setup)), Mutex::new(tenancy));
         let resident = Arc::new(Resident { id, agent, setup, tenancy, changed: Notify::new() });
         siblings.push(resident.clone());
-        tokio::spawn(self.clone().keep(resident));
+        spawn_vital("the keeper of a lease", self.clone().keep(resident));
     }
 
     /// Serves again the agents that registered over HTTP with this data folder and address.

@@ -107,7 +107,6 @@ impl Board {
 
 impl Jobs {
     pub async fn board(&self) -> Result<Arc<Mirror<Board>>, BusError> {
-        self.reserve_storage().await?;
         Mirror::start(self.records.store().clone()).await
     }
 }

@@ -49,7 +49,6 @@ impl Jobs {
             return Err(ErrorCode::CallerNotAllowed
                 .because(format!("No worker takes jobs from \"{agent}\". Start one with --allow {agent}.")));
         }
-        self.reserve_storage().await?;
         let bundle_id = TaskId(rand::random());
         let uploading = async {
             let (archive, content, files) = self.store_checked(bundle_id, chunks).await?;

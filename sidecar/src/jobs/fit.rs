@@ -1,6 +1,6 @@
 //! Whether a worker could ever run a job, and if not, why.
 
-use reach_schemas::{AgentId, DeviceId, Gpu, Name, SandboxKind, Site, Size};
+use reach_schemas::{AgentId, DeviceId, Gpu, MachinePart, Name, SandboxKind, Site, Size};
 
 use super::{Job, Offer};
 use crate::access::Trust;
@@ -23,6 +23,7 @@ pub struct Demand {
     pub mounts: Vec<Name>,
     pub profile: Option<Name>,
     pub secrets: Vec<Name>,
+    pub has_requirements: bool,
 }
 
 impl Demand {
@@ -39,7 +40,21 @@ impl Demand {
             mounts: request.mounts.clone(),
             profile: request.profile.clone(),
             secrets: request.secrets.clone(),
+            has_requirements: !request.requirements.is_empty(),
         }
+    }
+
+    /// What it needs of a machine on which it runs in `sandbox`.
+    pub fn parts(&self, sandbox: SandboxKind) -> Vec<MachinePart> {
+        let mut parts = vec![MachinePart::Disk];
+        parts.extend(self.mounts.iter().cloned().map(MachinePart::Mount));
+        parts.extend(self.profile.clone().map(MachinePart::Profile));
+        if sandbox == SandboxKind::Docker {
+            parts.push(MachinePart::Docker);
+        } else if self.has_requirements && self.profile.is_none() {
+            parts.push(MachinePart::Python);
+        }
+        parts
     }
 
     /// Whether the card is of the right kind, whoever has it now.
@@ -86,6 +101,8 @@ pub enum Misfit {
     /// With how many suitable ones it has.
     Gpus(usize),
     Unreachable,
+    /// With the worker's name and the reason.
+    Paused(String),
     Draining,
 }
 
@@ -95,6 +112,11 @@ pub fn misfit(offer: &Offer, site: &Site, demand: &Demand) -> Option<Misfit> {
         wanted.iter().find(|name| !declared.contains(name)).map(|name| Misfit::Lacks(noun, name.clone()))
     };
     let suitable = || site.gpus.iter().filter(|card| demand.suits(card)).count();
+    let paused = || {
+        let sandbox = demand.sandbox.or(site.sandboxes.first().copied())?;
+        let pause = site.paused.iter().find(|pause| demand.parts(sandbox).contains(&pause.part))?;
+        Some(Misfit::Paused(format!("\"{}\" is {pause}", worker.name)))
+    };
     (!worker.queues.contains(&demand.queue))
         .then_some(Misfit::Queue)
         .or_else(|| demand.worker.as_ref().is_some_and(|name| *name != worker.name).then_some(Misfit::Worker))
@@ -106,6 +128,7 @@ pub fn misfit(offer: &Offer, site: &Site, demand: &Demand) -> Option<Misfit> {
         .or_else(|| lacking("secret", &demand.secrets, &worker.secrets))
         .or_else(|| (!site.reachable).then_some(Misfit::Unreachable))
         .or_else(|| (demand.gpus > 0 && suitable() < demand.gpus).then(|| Misfit::Gpus(suitable())))
+        .or_else(paused)
         .or_else(|| worker.draining.then_some(Misfit::Draining))
 }
 
@@ -130,6 +153,7 @@ pub fn why_it_waits(offers: &[std::sync::Arc<Offer>], demand: &Demand) -> String
         Some(Misfit::Lacks(noun, name)) => format!("has the {noun} \"{name}\""),
         Some(Misfit::Gpus(most)) => format!("has {}; the most on one machine is {most}", demand.cards()),
         Some(Misfit::Unreachable) => "can reach the SSH host just now".into(),
+        Some(Misfit::Paused(why)) => format!("can run it just now; {why}"),
         Some(Misfit::Draining) => "that could run it is staying".into(),
     };
     format!("no worker of the queue \"{}\" {lack}", demand.queue)

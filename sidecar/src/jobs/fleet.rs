@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::{Jobs, board::Summary};
 use crate::{
-    bus::{BusError, Entry, Kind, Mirror, Replica, Store, StoreSpec},
+    bus::{BusError, Entry, Mirror, Replica, Store, StoreName},
     stored,
     telemetry::{JobsSnapshot, WorkerSnapshot},
 };
@@ -55,9 +55,7 @@ impl Replica for Fleet {
 
 impl Jobs {
     async fn fleet(&self) -> Result<&Arc<Mirror<Fleet>>, BusError> {
-        let spec =
-            || StoreSpec { retention: Some(Duration::from_secs(86_400)), ..StoreSpec::new("workers", Kind::Bucket) };
-        self.fleet.get_or_try_init(|| Mirror::start(Store::new(&self.bus, spec()))).await
+        self.fleet.get_or_try_init(|| Mirror::start(Store::new(&self.bus, StoreName::Workers))).await
     }
 
     /// The live workers by name, as far as this process has heard.

@@ -85,6 +85,9 @@ pub enum State {
 pub struct Attempt {
     pub number: u32,
     pub holder: Holder,
+    /// When the wait began that it ended.
+    #[serde(default)]
+    pub queued: Option<ServerTime>,
     pub started: ServerTime,
     /// Its length counts once the attempt has ended, unless its worker was lost.
     pub log: Blob,
@@ -112,6 +115,9 @@ pub struct End {
     pub outcome: JobOutcome,
     pub exit_code: Option<i32>,
     pub cause: String,
+    /// It was handed back before its command started, so its wait for a worker goes on.
+    #[serde(default)]
+    pub is_unstarted: bool,
 }
 
 /// Lower goes first.
@@ -121,7 +127,7 @@ impl End {
     pub fn new(outcome: JobOutcome, cause: impl Into<String>, at: ServerTime) -> Self {
         let cause: String = cause.into();
         // It can quote a program's output, and must fit the record many times over.
-        Self { at, outcome, exit_code: None, cause: cause.chars().take(400).collect() }
+        Self { at, outcome, exit_code: None, cause: cause.chars().take(400).collect(), is_unstarted: false }
     }
 
     pub fn cancelled(at: ServerTime) -> Self {
@@ -242,7 +248,8 @@ impl Job {
                 |attempt: &Attempt| attempt.end.as_ref().is_some_and(|end| end.outcome == JobOutcome::HandedBack);
             self.attempts.remove(self.attempts.iter().position(is_free).unwrap_or(0));
         }
-        self.attempts.push(Attempt { number, holder, started: now, log, end: None, diff: None });
+        let queued = if let State::Queued { since } = self.state { Some(since) } else { None };
+        self.attempts.push(Attempt { number, holder, queued, started: now, log, end: None, diff: None });
         self.state = State::Running { beats: self.pulse().map_or(0, |pulse| pulse.beats) };
         self
     }
@@ -265,6 +272,7 @@ impl Job {
         }
         let attempt = self.attempts.last_mut()?;
         (attempt.log, attempt.end) = (log.unwrap_or(attempt.log), Some(end.clone()));
+        let since = attempt.queued.filter(|_| end.is_unstarted).unwrap_or(end.at);
         let most_lost = self.request.max_attempts.map_or(DEFAULT_MAX_ATTEMPTS, NonZeroU32::get);
         let may_run_again = match end.outcome {
             JobOutcome::HandedBack => true,
@@ -276,7 +284,7 @@ impl Job {
                 State::Settled(End::cancelled(end.at))
             }
             // Its owner was told of these very cards.
-            true if !self.is_allocation => State::Queued { since: end.at },
+            true if !self.is_allocation => State::Queued { since },
             _ => State::Settled(end),
         };
         Some(self)

@@ -1,14 +1,13 @@
 //! Reading a job's output: its attempts one after the other, and for a sweep its jobs.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{collections::VecDeque, sync::Arc};
 
 use bytes::Bytes;
 use futures_util::stream;
 use reach_schemas::{ErrorCode, JobId, JobOutcome, LogsQuery, Result};
-use tokio::time::sleep;
 
 use super::{Attempt, Job, Jobs, Watch, not_found};
-use crate::{call::Body, ledger::Reader};
+use crate::{bus::Retries, call::Body, ledger::Reader};
 
 struct Log {
     jobs: Arc<Jobs>,
@@ -43,10 +42,11 @@ impl Jobs {
         };
         let log = Log { jobs: self.clone(), query, parts, part: None };
         let chunks = stream::try_unfold(log, |mut log| async move {
+            let mut retries = Retries::to("read a job's log");
             loop {
                 match log.next().await {
                     Err(outage) if log.query.follow && outage.code == ErrorCode::BrokerUnavailable => {
-                        sleep(Duration::from_millis(200)).await;
+                        retries.pause(&outage).await;
                     }
                     next => return Ok(next?.map(|chunk| (chunk, log))),
                 }

@@ -35,7 +35,7 @@ use tokio::{
 
 use crate::{
     access::{Principal, Sender},
-    bus::{Bus, BusError, Capacity, Kind, Mirror, Notices, ServerTime, Store, StoreSpec},
+    bus::{Bus, BusError, Mirror, Notices, Retries, ServerTime, Store, StoreName},
     ledger::{self, Blob, Ledger, Shelf},
     recent::Recent,
     retry::Backoff,
@@ -46,9 +46,6 @@ use crate::{
 
 pub type Record = ledger::Record<Job>;
 pub type Update = ledger::Update<Job>;
-
-const DEFAULT_FILE_STORAGE: u64 = 32 << 30;
-const RECORD_STORAGE: u64 = 1 << 30;
 
 /// How many records are read or written at a time for one request.
 const AT_ONCE: usize = 16;
@@ -64,10 +61,9 @@ pub struct Jobs {
     pub files: Shelf,
     /// Opened when first needed: most sidecars never see a job.
     fleet: OnceCell<Arc<Mirror<fleet::Fleet>>>,
-    has_storage: OnceCell<()>,
     last_order: AtomicU64,
     /// The lists of artifacts that were read last. Whoever fetches one file is about to fetch the others.
-    last_indexes: Recent<Blob, Arc<Vec<artifacts::Listed>>, 4>,
+    last_indexes: Recent<Blob, Arc<artifacts::Index>, 4>,
 }
 
 pub fn not_found() -> Error {
@@ -81,40 +77,21 @@ fn belongs_to(owner: &Sender, caller: &Principal) -> bool {
 }
 
 impl Jobs {
-    pub fn new(
-        tasks: Arc<Tasks>,
-        trees: Arc<Trees>,
-        metrics: Arc<Metrics>,
-        log: Arc<CallLog>,
-        max_storage: Option<u64>,
-    ) -> Arc<Self> {
+    pub fn new(tasks: Arc<Tasks>, trees: Arc<Trees>, metrics: Arc<Metrics>, log: Arc<CallLog>) -> Arc<Self> {
         let bus = tasks.bus().clone();
-        let store = |name, kind, capacity| Store::new(&bus, StoreSpec { capacity, ..StoreSpec::new(name, kind) });
-        let for_files = max_storage.map_or(Capacity::Preferably(DEFAULT_FILE_STORAGE), Capacity::Exactly);
-        let (fleet, has_storage, last_order, last_indexes) = Default::default();
+        let (fleet, last_order, last_indexes) = Default::default();
         Arc::new(Self {
-            records: Ledger::new(store("jobs", Kind::Bucket, Capacity::Preferably(RECORD_STORAGE))),
-            files: Shelf::new(store("files", Kind::Shelf, for_files)),
+            records: Ledger::new(Store::new(&bus, StoreName::Jobs)),
+            files: Shelf::new(Store::new(&bus, StoreName::Files)),
             bus,
             tasks,
             trees,
             metrics,
             log,
             fleet,
-            has_storage,
             last_order,
             last_indexes,
         })
-    }
-
-    /// Stores reserve their room in the order of their creation, so the largest comes last and takes what is left.
-    async fn reserve_storage(&self) -> Result<(), BusError> {
-        let reserving = async || {
-            self.tasks.reserve_storage().await?;
-            self.records.store().open().await?;
-            self.files.store().open().await.map(drop)
-        };
-        self.has_storage.get_or_try_init(reserving).await.map(drop)
     }
 
     pub async fn load(&self, id: JobId) -> Result<Option<Record>, BusError> {
@@ -156,7 +133,7 @@ impl Jobs {
 
     /// A running job ends only when its worker has stopped it, and a sweep when the steward has stopped its jobs.
     pub async fn cancel(&self, record: Record) -> Result<Record> {
-        self.change(record, Job::cancelled).await?.record().ok_or_else(not_found)
+        self.change(record, Job::cancelled).await.map_err(BusError::after_write)?.record().ok_or_else(not_found)
     }
 
     pub async fn watch(self: &Arc<Self>, id: JobId) -> Result<Watch, BusError> {
@@ -194,10 +171,12 @@ pub struct Watch {
 impl Watch {
     /// The job after a change, or at the next look for one, since a notice can be lost. It waits through outages.
     async fn next(&mut self) -> Result<Record> {
+        let mut retries = Retries::to("read a job that is awaited");
         loop {
             let _ = tokio::time::timeout(self.pauses.next_delay(), self.notices.next()).await;
-            if let Ok(found) = self.jobs.load(self.id).await {
-                return found.ok_or_else(not_found);
+            match self.jobs.load(self.id).await {
+                Ok(found) => return found.ok_or_else(not_found),
+                Err(error) => retries.after(error).await?,
             }
         }
     }

@@ -9,7 +9,10 @@ use super::{
     board::Summary,
     bundles::{ARCHIVE, USABLE_FOR},
 };
-use crate::{bus::BusError, ledger::Blob};
+use crate::{
+    bus::{BusError, Entry},
+    ledger::{Blob, Work},
+};
 
 /// Far more than can pass between finding a bundle usable and storing the job that has it.
 const SUBMISSION_TIME: Duration = Duration::from_secs(600);
@@ -55,12 +58,19 @@ impl Jobs {
         }
         store.purge_below(boundary).await?;
 
-        let mut in_use = HashSet::default();
-        self.scan(first_open..u64::MAX, |_, job| {
-            in_use.extend(job.sources.iter().filter(|_| job.is_open()).map(|source| source.bundle));
-        })
-        .await?;
-        self.remove_bundles(in_use).await
+        let (mut in_use, mut is_any_unreadable) = (HashSet::default(), false);
+        let note_bundles = |entry: Entry| {
+            if entry.key().parse::<reach_schemas::JobId>().is_err() {
+                return;
+            }
+            match Job::decode(&entry.value) {
+                Some(job) => in_use.extend(job.sources.iter().filter(|_| job.is_open()).map(|source| source.bundle)),
+                None => is_any_unreadable = true,
+            }
+        };
+        store.scan(">", first_open..u64::MAX, note_bundles).await?;
+        // A job that a newer release wrote may need any of them.
+        if is_any_unreadable { Ok(()) } else { self.remove_bundles(in_use).await }
     }
 
     async fn remove_bundles(&self, in_use: HashSet<reach_schemas::BundleId>) -> Result<(), BusError> {

@@ -15,10 +15,11 @@ use super::{
 };
 use crate::{
     access::Principal,
-    bus::{BusError, Mirror},
+    bus::{BusError, Mirror, log_retry},
     ledger::{Duties, Vigil, Work},
     stored::{self, to_json},
     tasks::Callback,
+    work::spawn_loop,
 };
 
 const WAKE_TOPIC: &str = "jobs";
@@ -55,7 +56,7 @@ impl Jobs {
         let (jobs, duties) = (self.clone(), Duties::new(&self.bus));
         let (mut wake_ups, mut link) = (self.bus.notices(WAKE_TOPIC).await?, self.bus.watch_link());
         let (woken, mut was_woken) = tokio::sync::watch::channel(Instant::now());
-        tokio::spawn(async move {
+        spawn_loop("the listener for jobs", async move {
             loop {
                 tokio::select! {
                     _ = wake_ups.next() => woken.send_replace(Instant::now() + LINGER),
@@ -63,7 +64,7 @@ impl Jobs {
                 };
             }
         });
-        tokio::spawn(async move {
+        spawn_loop("the steward", async move {
             loop {
                 jobs.bus.until_connected().await;
                 let is_awaited = *was_woken.borrow_and_update() > Instant::now();
@@ -74,7 +75,7 @@ impl Jobs {
                 if duties.take("jobs", TERM).await
                     && let Err(error) = jobs.serve_term(&duties, || *was_woken.borrow() > Instant::now()).await
                 {
-                    tracing::debug!(%error, "cannot look after jobs; will try again");
+                    log_retry("look after jobs", &error);
                 }
                 sleep(ROUND).await;
             }
@@ -133,7 +134,7 @@ impl Jobs {
                 chores.push(async move {
                     let (id, revision) = (job.id, job.revision);
                     if let Err(error) = self.do_chore(job, chore).await {
-                        tracing::debug!(job = %id, %error, "cannot look after a job; will try again");
+                        log_retry("look after a job", &format_args!("{id}: {error}"));
                     }
                     (id, revision)
                 });

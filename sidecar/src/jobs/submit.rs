@@ -1,9 +1,13 @@
 //! From a checked request to stored jobs.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use reach_schemas::{ErrorCode, JobId, JobRequest, Result, TaskId};
+use tokio::time::timeout;
 
 use super::{
     AT_ONCE, Demand, Job, Jobs, Record, State, archive,
@@ -17,6 +21,9 @@ use crate::{
 
 /// Without `files`. The record is written at each renewal, and must have room for its attempts in the smallest message.
 const LARGEST_REQUEST: usize = 24 * 1024;
+
+/// The calls of one tree are counted in turn, so their waits for a slow broker would add up.
+const COUNTING_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Submission {
     pub request: JobRequest,
@@ -62,6 +69,8 @@ impl Jobs {
             return self.repeat(earlier, fingerprint);
         }
 
+        // This also reads the server's clock, if that is due.
+        self.files.room.check_room(0, Purpose::NewWork).await?;
         let now = self.bus.now();
         let state = match request.sweep.is_empty() {
             true => State::waiting_for(request.after.clone(), now),
@@ -89,7 +98,12 @@ impl Jobs {
         }
         // Before the record too, in case this process dies right after writing it.
         self.wake_steward().await;
-        let Some(record) = self.records.write(job, 0).await? else {
+        let written = self.records.write(job, 0).await;
+        // A slow write may have outlasted the steward's wait for it.
+        if self.bus.now().since(now) > Duration::from_secs(1) {
+            self.wake_steward().await;
+        }
+        let Some(record) = written.map_err(BusError::after_write)? else {
             return self.repeat(self.load(id).await?.ok_or_else(not_found)?, fingerprint);
         };
         self.log.record(&record.log_entry());
@@ -133,9 +147,8 @@ impl Jobs {
             return Err(trees::cancelled());
         }
         if context.is_nested() {
-            self.trees.spend(context).await?;
+            timeout(COUNTING_TIMEOUT, self.trees.spend(context)).await.map_err(|_| BusError::NoAnswer)??;
         }
-        self.reserve_storage().await?;
         Ok(self.records.room.check_room((size + 1024) * job.request.combinations(), Purpose::NewWork).await?)
     }
 

@@ -2,12 +2,15 @@
 
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 use super::{Ledger, Record, Work};
-use crate::{bus::BusError, retry::Backoff};
+use crate::bus::{BusError, Retries, log_retry};
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// It does not grow: a claim is lost a few seconds after the broker is back.
+const RENEWAL_RETRY: Duration = Duration::from_millis(200);
 
 /// `beats` rises while the holder of `claim` lives.
 #[derive(Clone, Copy, PartialEq)]
@@ -33,12 +36,19 @@ impl<T: Work> Ledger<T> {
     pub async fn keep_vigil(&self, record: &Record<T>, looks: u32, until_alive: bool) -> Vigil<T> {
         let (bus, id, mut silent_looks) = (self.store().bus(), record.id(), 0);
         let (Some(mut last), Ok(mut changes)) = (record.pulse(), self.notices(id).await) else { return Vigil::Over };
+        let mut retries = Retries::to("watch a claim");
         loop {
             let (link, was_told) = (bus.link(), timeout(LOOK_INTERVAL, changes.next()).await.is_ok());
             let asked = Instant::now();
-            let Ok(found) = self.load(id).await else {
-                silent_looks = 0;
-                continue;
+            let found = match self.load(id).await {
+                Ok(found) => found,
+                Err(error) => {
+                    if retries.after(error).await.is_err() {
+                        return Vigil::Over;
+                    }
+                    silent_looks = 0;
+                    continue;
+                }
             };
             let pulse = found.as_ref().and_then(|record| record.pulse()).filter(|pulse| pulse.claim == last.claim);
             let (Some(record), Some(pulse)) = (found, pulse) else { return Vigil::Over };
@@ -61,23 +71,12 @@ pub async fn pause_after_renewal(
     renewal: impl Future<Output = Result<bool, BusError>>,
     interval: Duration,
 ) -> Option<Duration> {
-    match timeout(interval, renewal).await {
-        Ok(Ok(is_held)) => is_held.then_some(interval),
+    match timeout(interval, renewal).await.unwrap_or(Err(BusError::NoAnswer)) {
+        Ok(is_held) => is_held.then_some(interval),
         // An outage never ends a run: nobody can take the claim during one either.
-        _ => Some(Duration::from_millis(200)),
-    }
-}
-
-/// Runs `write` until the broker has taken it or has refused it for good.
-pub async fn insist<T, F: Future<Output = Result<T, BusError>>>(write: impl Fn() -> F) -> Result<T, BusError> {
-    let mut backoff = None;
-    loop {
-        match write().await {
-            Err(final_refusal @ (BusError::Full | BusError::TooLarge(_))) => return Err(final_refusal),
-            Err(_) => {
-                sleep(backoff.get_or_insert_with(|| Backoff::up_to(Duration::from_millis(500))).next_delay()).await
-            }
-            done => return done,
+        Err(error) => {
+            log_retry("renew a claim", &error);
+            Some(RENEWAL_RETRY.mul_f64(rand::random_range(0.5..1.5)))
         }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    bus::{Bus, BusError, Kind, ServerTime, Store, StoreSpec},
+    bus::{Bus, BusError, ServerTime, Store, StoreName, log_retry},
     stored,
 };
 
@@ -22,7 +22,7 @@ struct Term {
 
 impl Duties {
     pub fn new(bus: &Bus) -> Self {
-        Self { store: Store::new(bus, StoreSpec::new("duties", Kind::Bucket)), holder: rand::random() }
+        Self { store: Store::new(bus, StoreName::Duties), holder: rand::random() }
     }
 
     /// Takes or keeps the duty for `term`, unless another sidecar has it.
@@ -38,6 +38,13 @@ impl Duties {
                 }
             }
         };
-        taking.await.is_ok()
+        match taking.await {
+            Ok(_) => true,
+            Err(BusError::Conflict) => false,
+            Err(error) => {
+                log_retry("take a duty", &error);
+                false
+            }
+        }
     }
 }

@@ -8,7 +8,7 @@ mod shelf;
 use std::{marker::PhantomData, ops::Deref, time::Duration};
 
 use bytes::Bytes;
-pub use claims::{Pulse, Vigil, insist, pause_after_renewal};
+pub use claims::{Pulse, Vigil, pause_after_renewal};
 pub use duty::Duties;
 use reach_schemas::TaskId;
 pub use room::{Bounded, Purpose};
@@ -97,12 +97,17 @@ impl<T: Work> Ledger<T> {
     pub async fn load_for_sure(&self, id: TaskId) -> Result<Option<Record<T>>, BusError> {
         match self.load(id).await? {
             None if self.store().bus().is_cluster() => {
-                self.store().put("barrier", Default::default()).await?;
+                self.barrier().await?;
                 sleep(LEADER_CHANGE).await;
                 self.load(id).await
             }
             found => Ok(found),
         }
+    }
+
+    /// Returns once the writes that were sent before it have been stored or lost.
+    pub async fn barrier(&self) -> Result<(), BusError> {
+        self.store().put("barrier", Default::default()).await.map(drop)
     }
 
     /// Stores `value` in place of `revision`, or with 0 as a new one. `None` if somebody else was first.

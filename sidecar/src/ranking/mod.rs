@@ -24,7 +24,7 @@ use shared::Shared;
 use tokio::sync::Notify;
 
 use crate::{
-    bus::{Bus, BusError, Kind, Mirror, ServerTime, Store, StoreSpec},
+    bus::{Bus, BusError, Mirror, ServerTime, Store, StoreName},
     registry::{Instance, InstanceId, Registry},
 };
 
@@ -83,10 +83,10 @@ impl Standing {
 
 impl Ranking {
     pub async fn open(bus: &Bus, registry: Arc<Registry>) -> Result<Arc<Self>, BusError> {
-        let shared = Mirror::start(Store::new(bus, StoreSpec::new("ranking", Kind::Bucket))).await?;
+        let shared = Mirror::start(Store::new(bus, StoreName::Ranking)).await?;
         let ranking =
             Arc::new(Self { bus: bus.clone(), registry, shared, local: Mutex::default(), has_news: Notify::new() });
-        tokio::spawn(ranking.clone().share_while_there_is_news());
+        crate::work::spawn_loop("the sharing of figures", ranking.clone().share_while_there_is_news());
         Ok(ranking)
     }
 

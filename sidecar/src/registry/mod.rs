@@ -17,12 +17,9 @@ use tokio::{sync::broadcast, time::Instant};
 pub use views::Viewer;
 
 use crate::{
-    bus::{Bus, BusError, Change, Kind, Mirror, Store, StoreSpec},
+    bus::{Bus, BusError, Change, Mirror, Store, StoreName},
     stored,
 };
-
-/// For this long an agent whose lease ran out is "expired" and not "unknown".
-const RETENTION: Duration = Duration::from_secs(7 * 86_400);
 
 /// How long other sidecars get, after a reconnect, to write their leases again.
 const SETTLING_TIME: Duration = Duration::from_secs(3);
@@ -34,11 +31,7 @@ pub struct Registry {
 
 impl Registry {
     pub async fn open(bus: &Bus) -> Result<Self, BusError> {
-        let mirror = Mirror::start(Store::new(
-            bus,
-            StoreSpec { retention: Some(RETENTION), ..StoreSpec::new("leases", Kind::Bucket) },
-        ))
-        .await?;
+        let mirror = Mirror::start(Store::new(bus, StoreName::Leases)).await?;
         Ok(Self { bus: bus.clone(), mirror })
     }
 

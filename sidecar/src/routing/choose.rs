@@ -6,14 +6,12 @@ use reach_schemas::{AgentId, AgentState, Capability, CapabilityName, Error, Erro
 
 use super::Router;
 use crate::{
-    call::{Call, Envelope, Payload},
+    call::{Call, DEFAULT_TIMEOUT, Envelope, Payload},
     delivery::screen,
     ranking::{Pick, Seat},
     registry::{self, Directory, Instance, InstanceId},
     tasks::Task,
 };
-
-pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Of more providers than this, only so many are considered for one call.
 const SAMPLE: usize = 16;

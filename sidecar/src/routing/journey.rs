@@ -5,9 +5,10 @@ use std::{sync::Arc, time::Duration};
 use reach_schemas::{AgentId, CapabilityName, Delivered, Error, ErrorCode, Seconds, Setback};
 use tokio::time::Instant;
 
-use super::{Candidate, Routed, Router, SHORTEST_ATTEMPT, choose::DEFAULT_TIMEOUT};
+use super::{Candidate, Routed, Router, SHORTEST_ATTEMPT};
 use crate::{
-    call::Call,
+    bus::ServerTime,
+    call::{Call, DEFAULT_TIMEOUT},
     ranking::{Figures, Seat},
     tasks::{SETBACKS_KEPT, Terms},
     telemetry::{
@@ -44,11 +45,12 @@ pub struct Journey {
 impl Journey {
     pub fn new(router: &Arc<Router>, call: &Call, terms: Option<&Terms>) -> Self {
         let now = router.bus.now();
-        let parents_time = call.envelope.context.deadline.map_or(Duration::MAX, |deadline| deadline.since(now));
+        let time_left = |deadline: ServerTime| deadline.since(now.before(call.received.elapsed()));
+        let parents_time = call.envelope.context.deadline.map_or(Duration::MAX, time_left);
         let entry = call.envelope.log_entry(Standing::Ended(Some(ErrorCode::Cancelled)), now);
         Self {
             router: router.clone(),
-            started: Instant::now(),
+            started: call.received,
             timeout: call.timeout.unwrap_or(DEFAULT_TIMEOUT).min(parents_time),
             parents_time,
             // The log says whom it was meant for, even if there is no such agent.

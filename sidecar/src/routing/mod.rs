@@ -11,10 +11,10 @@ use std::{sync::Arc, time::Duration};
 pub use choose::{Ask, Candidate, Choice};
 use journey::Journey;
 use reach_schemas::{AgentId, Delivered, Error, ErrorCode, ErrorType, Result, TraceId};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::{
-    bus::{Bus, Switchboard},
+    bus::{Bus, BusError, Switchboard},
     busy_poll::BusyPoll,
     call::{Answer, Call},
     delivery::{Delivery, Parcel, Response},
@@ -33,6 +33,15 @@ const BROKER_GRACE: Duration = Duration::from_secs(2);
 
 /// An attempt with less time than this could only turn "unreachable" into "timed out".
 const SHORTEST_ATTEMPT: Duration = Duration::from_millis(25);
+
+/// A call's own steps know more about why it is late, so they get this long to say so.
+const LAST_WORD_TIME: Duration = Duration::from_millis(200);
+
+/// Ends a wait for the broker at a call's deadline.
+pub async fn by_deadline<T>(deadline: Instant, waiting: impl Future<Output = Result<T>>) -> Result<T> {
+    let late = "The call's timeout passed while it waited for the broker, which is slow or away. Try again.";
+    timeout_at(deadline, waiting).await.unwrap_or_else(|_| Err(ErrorCode::DeadlineExceeded.because(late)))
+}
 
 pub struct Router {
     pub bus: Bus,
@@ -92,7 +101,8 @@ impl Router {
             // A stored result is owed whatever has become of its agent since.
             if let Some(terms) = terms {
                 journey.may_have_run |= error.delivered != Delivered::No;
-                match Box::pin(self.tasks.load(terms.id)).await {
+                let loading = Box::pin(timeout_at(journey.deadline() + LAST_WORD_TIME, self.tasks.load(terms.id)));
+                match loading.await.unwrap_or(Err(BusError::NoAnswer)) {
                     Ok(Some(record)) if !record.was_only_refused() => {
                         return Box::pin(self.follow(call, terms, !journey.may_have_run, journey)).await;
                     }
@@ -124,7 +134,7 @@ impl Router {
         journey: &mut Journey,
     ) -> Result<(AgentId, Response), Impasse> {
         if self.concerns_its_tree(call) && !journey.is_counted {
-            if journey.timeout.is_zero() {
+            if journey.deadline() <= Instant::now() && call.envelope.context.deadline.is_some() {
                 let message = "The call that this one serves has run out of time. Stop working on it.";
                 let mut error = ErrorCode::DeadlineExceeded.because(message);
                 error.retryable = false;
@@ -134,12 +144,13 @@ impl Router {
                 patience: if error.code == ErrorCode::BrokerUnavailable { BROKER_GRACE } else { Duration::ZERO },
                 error,
             };
-            Box::pin(self.count_in_tree(call)).await.map_err(outage_only)?;
+            Box::pin(by_deadline(journey.deadline(), self.count_in_tree(call))).await.map_err(outage_only)?;
             journey.is_counted = true;
         }
         let (mut tried, mut full, mut setback) = (Vec::new(), Vec::new(), None::<Error>);
         loop {
-            let candidate = match self.choose_for_sure(&Ask { tried: &tried, full: &full, ..Ask::from(call) }).await? {
+            let ask = Ask { tried: &tried, full: &full, ..Ask::from(call) };
+            let candidate = match self.choose_for_sure(&ask, journey.deadline()).await? {
                 Choice::Try(candidate) if journey.has_time_for(&candidate) => candidate,
                 Choice::Try(awaited) | Choice::Wait(awaited) => {
                     journey.address(&awaited);
@@ -203,14 +214,13 @@ impl Router {
     }
 
     /// Before saying that nobody is there, makes sure that the registry is not a moment behind.
-    async fn choose_for_sure(&self, ask: &Ask<'_>) -> Result<Choice, Impasse> {
+    async fn choose_for_sure(&self, ask: &Ask<'_>, deadline: Instant) -> Result<Choice, Impasse> {
         let first = self.choose(ask);
         if !matches!(&first, Choice::Refuse(error) if error.kind == ErrorType::Reachable) {
             return Ok(first);
         }
-        Box::pin(self.registry.catch_up())
-            .await
-            .map_err(|outage| Impasse { error: outage.into(), patience: BROKER_GRACE })?;
+        let catching_up = by_deadline(deadline, async { Ok(self.registry.catch_up().await?) });
+        Box::pin(catching_up).await.map_err(|error| Impasse { error, patience: BROKER_GRACE })?;
         match self.choose(ask) {
             Choice::Refuse(error) if self.registry.is_settling() => Err(Impasse { error, patience: Duration::MAX }),
             choice => Ok(choice),
@@ -248,7 +258,7 @@ impl Router {
         let response = match terms {
             None => delivering.await,
             // The run goes on without its caller.
-            Some(_) => tokio::time::timeout_at(deadline, delivering)
+            Some(_) => timeout_at(deadline, delivering)
                 .await
                 .unwrap_or_else(|_| Err(remote::late(parcel.agent, Delivered::Unknown))),
         };

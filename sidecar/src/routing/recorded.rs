@@ -4,12 +4,12 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 use reach_schemas::{Delivered, Error, ErrorCode, ErrorType, Result, TaskStatus};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep_until};
 
-use super::{Ask, Candidate, Choice, Journey, Routed, Router};
+use super::{Ask, Candidate, Choice, Journey, LAST_WORD_TIME, Routed, Router, by_deadline};
 use crate::{
     access::Sender,
-    bus::BusError,
+    bus::{BusError, Retries},
     call::{Answer, Call},
     registry,
     tasks::{Record, Submitted, Task, Terms, not_found},
@@ -19,12 +19,16 @@ use crate::{
 /// By then a living claim has stored its payload and published its pointer itself.
 const SECURED_WITHIN: Duration = Duration::from_millis(1500);
 
+const MIN_READING_TIME: Duration = Duration::from_millis(500);
+
 impl Router {
     /// An async call. Returns its task once that is stored, and whether an earlier call made it.
     pub async fn submit(self: &Arc<Self>, call: &Call, terms: &Terms) -> Result<(Task, bool)> {
         let mut journey = Journey::new(self, call, Some(terms));
+        // A parent's deadline does not bind it, so this is the caller's own timeout.
+        let deadline = journey.deadline();
         let submitting = async {
-            let found = match self.admit(call).await {
+            let found = match by_deadline(deadline, self.admit(call, deadline)).await {
                 Ok(candidate) => {
                     journey.address(&candidate);
                     let Candidate { instance, capability, .. } = candidate;
@@ -37,9 +41,8 @@ impl Router {
                     );
                     let (tasks, payload) = (self.tasks.clone(), call.payload.bytes.clone());
                     // A caller who hangs up must not leave a record without its pointer.
-                    detached(async move { tasks.submit(task, &payload).await })
-                        .await
-                        .map_err(|error| unsure_if_outage(error, terms))?
+                    let storing = detached(async move { tasks.submit(task, &payload).await });
+                    storing.await.map_err(|error| unsure_if_outage(error, terms))?
                 }
                 // What was accepted before stays accepted.
                 Err(refusal) => Submitted::Repeat(
@@ -56,13 +59,16 @@ impl Router {
                 Submitted::Repeat(record) => {
                     let record = Box::pin(self.join(record, terms, true)).await?;
                     Ok((
-                        Box::pin(self.tasks.secure(record, &call.payload.bytes)).await?.ok_or_else(not_found)?.value,
+                        Box::pin(self.tasks.secure(record, Some(&call.payload.bytes)))
+                            .await?
+                            .ok_or_else(not_found)?
+                            .value,
                         true,
                     ))
                 }
             }
         };
-        match submitting.await {
+        match within(deadline, terms, submitting).await {
             Ok(submitted) => {
                 journey.end_submission(submitted.1);
                 Ok(submitted)
@@ -72,12 +78,12 @@ impl Router {
     }
 
     /// Checks now what would refuse the task later, so that its caller hears of it.
-    async fn admit(&self, call: &Call) -> Result<Candidate> {
+    async fn admit(&self, call: &Call, deadline: Instant) -> Result<Candidate> {
         if self.concerns_its_tree(call) {
             Box::pin(self.count_in_tree(call)).await?;
         }
         let ask = Ask::from(call);
-        let choice = match self.choose_for_sure(&ask).await {
+        let choice = match self.choose_for_sure(&ask, deadline).await {
             Ok(Choice::Refuse(error)) | Err(super::Impasse { error, .. }) if error.kind == ErrorType::Reachable => {
                 if error.code == ErrorCode::BrokerUnavailable {
                     return Err(error);
@@ -130,14 +136,26 @@ impl Router {
         is_repeat: bool,
         journey: &mut Journey,
     ) -> Result<Routed> {
-        let (mut watch, deadline) = (self.tasks.watch(terms.id).await?, journey.deadline());
+        let deadline = journey.deadline();
+        within(deadline, terms, self.follow_until(deadline, call, terms, is_repeat, journey.may_have_run)).await
+    }
+
+    async fn follow_until(
+        &self,
+        deadline: Instant,
+        call: &Call,
+        terms: &Terms,
+        is_repeat: bool,
+        may_have_run: bool,
+    ) -> Result<Routed> {
+        let mut watch = self.tasks.watch(terms.id).await?;
+        let mut retries = Retries::to("read a call's record");
         let record = loop {
             match self.tasks.current(terms.id).await {
                 Ok(Some(record)) => break record,
                 // The write that it collided with was itself lost in an election.
                 Ok(None) => return Err(unsure(BusError::Missing.into(), Some(terms))),
-                Err(outage) if Instant::now() >= deadline => return Err(unsure(outage.into(), Some(terms))),
-                Err(_) => sleep(Duration::from_millis(100)).await,
+                Err(error) => retries.after(error).await.map_err(|error| unsure(error.into(), Some(terms)))?,
             }
         };
         let is_replay = is_repeat && !record.was_only_refused();
@@ -147,17 +165,16 @@ impl Router {
         };
         let soon = || deadline.min(Instant::now() + SECURED_WITHIN);
         task = watch.until(task, soon(), has_answer).await?;
-        let is_own_stream = has_answer(&task) && !is_repeat && !journey.may_have_run;
-        // Whoever recorded it may have died before it had a pointer. Not before that is mended is it promised.
-        while !task.is_settled() && !is_own_stream {
+        // The sidecar that stored this task may have died before queueing it, unless it has told us otherwise.
+        let may_be_unqueued = is_repeat || may_have_run;
+        while may_be_unqueued && !task.is_settled() {
             let securing = async {
-                self.tasks.secure(self.tasks.load(terms.id).await?.ok_or(BusError::Missing)?, &call.payload.bytes).await
+                let record = self.tasks.load(terms.id).await?.ok_or(BusError::Missing)?;
+                self.tasks.secure(record, Some(&call.payload.bytes)).await
             };
-            match securing.await {
-                Ok(_) => break,
-                Err(outage) if Instant::now() >= deadline => return Err(unsure(outage.into(), Some(terms))),
-                Err(_) => task = watch.until(task, soon(), Task::is_settled).await?,
-            }
+            let Err(error) = securing.await else { break };
+            retries.pause(&error).await;
+            task = watch.until(task, soon(), Task::is_settled).await?;
         }
         task = watch.until(task, deadline, has_answer).await?;
 
@@ -167,12 +184,27 @@ impl Router {
                 (self.tasks.follower(watch, task.clone(), Default::default()).into_answer()?, still_going(&task));
             Some(Ok(Answer { head, body: body.until(sleep_until(deadline).map(|()| late)) }))
         };
-        let answer = self.tasks.answer(&task).or_else(|| has_answer(&task).then(streaming).flatten());
+        // A large result is read from the broker, piece by piece.
+        let reading_ends = sleep_until(deadline.max(Instant::now() + MIN_READING_TIME));
+        let unread =
+            unsure(ErrorCode::DeadlineExceeded.because("The stored result was not read in time."), Some(terms));
+        let bounded = |Answer { head, body }| Answer { head, body: body.until(reading_ends.map(|()| unread)) };
+        let answer = self
+            .tasks
+            .answer(&task)
+            .map(|answer| answer.map(bounded))
+            .or_else(|| has_answer(&task).then(streaming).flatten());
         match answer.unwrap_or_else(|| Err(still_going(&task))) {
             Ok(answer) => Ok(Routed { agent: task.agent, answer, replay_of }),
             Err(error) => Err(error.with(|facts| facts.replayed = (is_replay && task.is_settled()).then_some(true))),
         }
     }
+}
+
+/// Ends a step of a recorded call at its deadline, whatever the broker does.
+async fn within<T>(deadline: Instant, terms: &Terms, step: impl Future<Output = Result<T>>) -> Result<T> {
+    let ended = by_deadline(deadline + LAST_WORD_TIME, step.map(Ok)).await;
+    ended.map_err(|late| unsure(late, Some(terms)))?
 }
 
 fn still_going(task: &Task) -> Error {
@@ -182,7 +214,7 @@ fn still_going(task: &Task) -> Error {
         task.id()
     );
     let mut error = task.described(ErrorCode::DeadlineExceeded.because(message));
-    error.delivered = if task.status() == TaskStatus::Running { Delivered::Yes } else { Delivered::Unknown };
+    error.delivered = if task.has_reached_agent() { Delivered::Yes } else { Delivered::Unknown };
     error
 }
 

@@ -52,7 +52,8 @@ pub async fn call(line: Line, parcel: &Parcel<'_>) -> Result<(Response, Option<F
             match channel.receive().await? {
                 (Frame::Answer(head, length, news), start) => return Ok(Ok((head, length, news, start))),
                 (Frame::Follow(is_repeat), _) => return Ok(Err(Response::Follow { is_repeat })),
-                (Frame::Want(_), _) if has_ended => {}
+                // The end, or chunks before it, may have been lost. Its count shows which.
+                (Frame::Want(_), _) if has_ended => channel.send_end()?,
                 (Frame::Want(_), _) => {
                     channel.send_chunks(std::mem::take(&mut unsent)).await?;
                     channel.send_end()?;

@@ -22,18 +22,18 @@ impl Tasks {
         length <= largest.min(self.bus.max_payload().saturating_sub(RECORD_SIZE) / 2)
     }
 
-    /// Whether a new task with a payload of this size can be taken.
+    /// Whether a new task with a payload of this size can be taken. Any answer may need either store.
     pub async fn check_room(&self, payload: usize) -> Result<(), BusError> {
-        if self.is_inline(payload, LARGEST_INLINE_PAYLOAD) {
-            return self.records.room.check_room(payload, Purpose::NewWork).await;
-        }
-        self.records.room.check_room(0, Purpose::NewWork).await?;
-        self.blobs.room.check_room(payload, Purpose::NewWork).await
+        let is_inline = self.is_inline(payload, LARGEST_INLINE_PAYLOAD);
+        let (in_record, in_blob) = if is_inline { (payload, 0) } else { (0, payload) };
+        self.records.room.check_room(in_record, Purpose::NewWork).await?;
+        self.blobs.room.check_room(in_blob, Purpose::NewWork).await
     }
 
     /// Whether there is room left for results.
     pub async fn may_start_runs(&self) -> Result<(), BusError> {
-        self.records.room.check_room(0, Purpose::Run).await
+        self.records.room.check_room(0, Purpose::Run).await?;
+        self.blobs.room.check_room(0, Purpose::Run).await
     }
 
     pub(super) async fn store_payload(&self, task: TaskId, payload: &Bytes) -> Result<Content, BusError> {

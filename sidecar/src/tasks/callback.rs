@@ -52,7 +52,7 @@ impl Tasks {
         let id = TaskId(digest(&[&finished.0.to_be_bytes(), &generation.to_be_bytes()]));
         if let Some(existing) = self.load(id).await? {
             let has_started = existing.attempts > 0 || existing.is_settled();
-            return if has_started { Ok(()) } else { self.enqueue(&existing).await.map(drop) };
+            return if has_started { Ok(()) } else { self.secure(existing, None).await.map(drop) };
         }
         let envelope = Envelope {
             call: Envelope::new_call_id(),

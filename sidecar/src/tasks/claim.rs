@@ -8,9 +8,8 @@ use tokio::time::sleep;
 
 use super::{Content, Ending, Outcome, Record, Task, Tasks, Update, result_lost};
 use crate::{
-    bus::{BusError, ServerTime},
+    bus::{BusError, Retries, ServerTime, insist},
     ledger::{Vigil, Work, pause_after_renewal},
-    retry::Backoff,
     telemetry::Written,
 };
 
@@ -42,7 +41,7 @@ impl Tasks {
     pub async fn start(self: &Arc<Self>, task: Task, payload: Bytes) -> Result<Option<Claim>, BusError> {
         let token = rand::random();
         let Some(running) = task.claimed(token, None) else { return Ok(None) };
-        let record = self.records.write(running, 0).await?;
+        let record = self.write_claim(running, 0, token).await?;
         Ok(record.map(|record| Claim {
             tasks: self.clone(),
             record,
@@ -57,7 +56,7 @@ impl Tasks {
     pub async fn claim(self: &Arc<Self>, record: Record, pointer: u64) -> Result<Option<Claim>, BusError> {
         let token = rand::random();
         let Some(running) = record.value.claimed(token, Some(pointer)) else { return Ok(None) };
-        let record = self.records.write(running, record.revision).await?;
+        let record = self.write_claim(running, record.revision, token).await?;
         Ok(record.map(|record| Claim {
             tasks: self.clone(),
             record,
@@ -66,6 +65,23 @@ impl Tasks {
             payload: None,
             pointer: Some(pointer),
         }))
+    }
+
+    /// The record, if the claim is ours. An error means that it was not stored.
+    async fn write_claim(&self, running: Task, revision: u64, token: u64) -> Result<Option<Record>, BusError> {
+        match self.records.write(running.clone(), revision).await {
+            Err(error) if error.is_uncertain() => {
+                // It may be stored, and then nobody else would run the task. Writing it again shows whether it is.
+                let settling = insist("claim a task", || async {
+                    match self.records.write(running.clone(), revision).await? {
+                        Some(record) => Ok(Some(record)),
+                        None => Ok(self.load(running.id()).await?.filter(|record| record.is_held_by(token))),
+                    }
+                });
+                Box::pin(settling).await
+            }
+            written => written,
+        }
     }
 
     /// Waits until the run that `record` shows is over, and ends it if its holder has died.
@@ -151,20 +167,29 @@ impl Claim {
     }
 
     /// Stores how the run ended, however long the broker takes to come back.
+    ///
+    /// If the broker refuses that for good, it stores that the result is lost. If it refuses that too, the claim lapses.
     pub async fn end(mut self, mut ending: Ending) -> Ended {
-        let mut backoff = None;
+        let (mut retries, mut has_shrunk) = (Retries::to("store the end of a run"), false);
         loop {
-            match self.try_to_end(&ending).await {
+            let error = match self.try_to_end(&ending).await {
                 Ok(listed) => return Ended { task: self.record.value, listed },
-                Err(cause @ (BusError::Full | BusError::TooLarge(_))) => {
-                    (self.unstored_payload, self.payload) = (None, None);
-                    if matches!(ending, Ending::Final(Outcome::Answered(..))) {
-                        ending = Ending::Final(result_lost(cause));
-                    }
-                }
-                Err(_) => {}
+                Err(error) => error,
+            };
+            let Err(cause) = Box::pin(retries.after(error)).await else { continue };
+            if has_shrunk && matches!(cause, BusError::Full) {
+                // Letting go would run the task again, with no more room for its result.
+                Box::pin(retries.pause(&cause)).await;
+                continue;
             }
-            sleep(backoff.get_or_insert_with(|| Backoff::up_to(Duration::from_millis(500))).next_delay()).await;
+            if has_shrunk {
+                return Ended { task: self.record.value, listed: None };
+            }
+            has_shrunk = true;
+            (self.unstored_payload, self.payload) = (None, None);
+            if matches!(ending, Ending::Final(Outcome::Answered(..))) {
+                ending = Ending::Final(result_lost(cause));
+            }
         }
     }
 

@@ -1,14 +1,14 @@
 //! Following a task: its states, and its output from any point on.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::stream;
 use reach_schemas::{Delivered, ErrorCode, Result, TaskStatus};
-use tokio::time::sleep;
 
 use super::{Content, Outcome, State, Task, Tasks, records::Watch};
 use crate::{
+    bus::Retries,
     call::{Answer, Body},
     ledger::Reader,
 };
@@ -76,11 +76,10 @@ impl Follower {
         let reading = async {
             let Some((_, blob)) = self.task.output.as_deref() else { return std::future::pending().await };
             let reader = self.reader.get_or_insert_with(|| tasks.blobs.reader(id, blob, offset));
+            let mut retries = Retries::to("read a task's output");
             loop {
                 match reader.next().await {
-                    Err(outage) if outage.code == ErrorCode::BrokerUnavailable => {
-                        sleep(Duration::from_millis(200)).await
-                    }
+                    Err(outage) if outage.code == ErrorCode::BrokerUnavailable => retries.pause(&outage).await,
                     read => return read,
                 }
             }

@@ -9,11 +9,16 @@ mod output;
 mod queue;
 mod records;
 mod retention;
+mod secure;
 mod task;
 mod view;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
+pub use crate::bus::SHARDS;
 use bytes::Bytes;
 pub use callback::Callback;
 pub use claim::{Claim, Ended};
@@ -24,15 +29,15 @@ pub use listing::Cursor;
 pub use listing::{Selection, bad_cursor};
 pub use output::{Received, result_lost};
 use parking_lot::Mutex;
-pub use queue::{Duty, Lying, NOTICE_INTERVAL, Pointer, SHARDS, WORK, shard_of};
+pub use queue::{Duty, Lying, NOTICE_INTERVAL, Pointer, WORK, shard_of};
 use reach_schemas::{AgentId, ErrorCode, RequestId, Result, TaskId};
 pub use records::{Record, Update, not_found};
 pub use task::*;
-use tokio::time::Instant;
+use tokio::{sync::broadcast, time::Instant};
 
 use crate::{
     access::{Sender, Tokens},
-    bus::{Bus, BusError, Capacity, Kind, Store, StoreSpec},
+    bus::{Bus, BusError, Store, StoreName},
     digest::digest,
     ledger::{Ledger, Shelf},
     telemetry::{
@@ -43,9 +48,6 @@ use crate::{
 
 pub const DEFAULT_EXPIRY: Duration = Duration::from_secs(86_400);
 pub const DEFAULT_MAX_ATTEMPTS: u32 = 5;
-
-/// Half for records and half for blobs.
-const DEFAULT_STORAGE: u64 = 8 << 30;
 
 pub struct Tasks {
     bus: Bus,
@@ -59,6 +61,10 @@ pub struct Tasks {
     settled: Arc<Journal<(TaskId, u32)>>,
     /// The agents whose work was announced lately, and since when.
     announced: Mutex<(Instant, HashSet<AgentId>)>,
+    /// The same for this process, which must know of its own tasks even if their notices are lost.
+    own_notices: broadcast::Sender<AgentId>,
+    /// For work that goes on in the background.
+    this: Weak<Self>,
 }
 
 pub enum Submitted {
@@ -68,37 +74,24 @@ pub enum Submitted {
 }
 
 impl Tasks {
-    pub fn new(
-        bus: &Bus,
-        tokens: Arc<Tokens>,
-        metrics: Arc<Metrics>,
-        log: Arc<CallLog>,
-        max_storage: Option<u64>,
-    ) -> Arc<Self> {
-        let capacity =
-            max_storage.map_or(Capacity::Preferably(DEFAULT_STORAGE / 2), |bytes| Capacity::Exactly(bytes / 2));
-        let bounded = |name, kind| Store::new(bus, StoreSpec { capacity, ..StoreSpec::new(name, kind) });
-        Arc::new(Self {
+    pub fn new(bus: &Bus, tokens: Arc<Tokens>, metrics: Arc<Metrics>, log: Arc<CallLog>) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            own_notices: broadcast::Sender::new(1024),
             bus: bus.clone(),
             tokens,
             metrics,
             log,
-            records: Ledger::new(bounded("tasks", Kind::Bucket)),
-            blobs: Shelf::new(bounded("blobs", Kind::Shelf)),
-            queues: std::array::from_fn(|shard| Store::new(bus, StoreSpec::new(format!("queue{shard}"), Kind::Queue))),
-            settled: Journal::start(Store::new(bus, StoreSpec::new("settled", Kind::Shelf)), Duration::from_millis(20)),
+            records: Ledger::new(Store::new(bus, StoreName::Tasks)),
+            blobs: Shelf::new(Store::new(bus, StoreName::Blobs)),
+            queues: std::array::from_fn(|shard| Store::new(bus, StoreName::Queue(shard))),
+            settled: Journal::start(Store::new(bus, StoreName::Settled), Duration::from_millis(20)),
             announced: Mutex::new((Instant::now(), HashSet::default())),
         })
     }
 
     pub fn bus(&self) -> &Bus {
         &self.bus
-    }
-
-    /// Creates the stores that have a size, if they are missing.
-    pub async fn reserve_storage(&self) -> Result<(), BusError> {
-        self.records.store().open().await?;
-        self.blobs.store().open().await.map(drop)
     }
 
     /// How full the fuller of its stores is, from 0 to 1.
@@ -123,13 +116,28 @@ impl Tasks {
     pub async fn submit(&self, mut task: Task, payload: &Bytes) -> Result<Submitted, BusError> {
         let id = task.id();
         let content = task.payload.insert(self.store_payload(id, payload).await?).clone();
-        let written = self.records.write(task, 0).await?;
-        if let (None, Content::Blob(needless)) = (&written, content) {
-            Box::pin(self.blobs.store().purge_key(&needless.key(id))).await?;
-        }
-        match written {
-            Some(record) => self.enqueue(&record).await.map(|_| Submitted::New(record)),
-            None => Box::pin(self.current(id)).await?.map(Submitted::Repeat).ok_or(BusError::Missing),
+        let written = self.records.write(task, 0).await.inspect_err(|error| {
+            if error.is_uncertain() {
+                self.finish_later(id);
+            }
+        })?;
+        let Some(record) = written else {
+            if let Content::Blob(needless) = content {
+                Box::pin(self.blobs.store().purge_key(&needless.key(id))).await?;
+            }
+            return Box::pin(self.current(id)).await?.map(Submitted::Repeat).ok_or(BusError::Missing);
+        };
+        match self.enqueue(&record).await {
+            Ok(_) => Ok(Submitted::New(record)),
+            Err(full @ BusError::Full) => {
+                // Its caller is told that it will not run.
+                let refused = |task: Task, now| task.refused(BusError::Full.into(), now);
+                Box::pin(self.store_change(record, refused)).await.and(Err(full))
+            }
+            Err(error) => {
+                self.finish_later(id);
+                Err(error)
+            }
         }
     }
 

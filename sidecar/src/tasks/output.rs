@@ -9,9 +9,9 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{Content, Outcome, State, Task, Tasks};
 use crate::{
-    bus::BusError,
+    bus::{BusError, insist},
     call::{ANSWERS, Answer, AnswerHead, Body, RESULTS},
-    ledger::{Blob, Purpose, insist},
+    ledger::{Blob, Purpose},
 };
 
 /// Many servers send even a short answer without a length. One that is complete by then is not a stream.
@@ -79,12 +79,12 @@ impl Tasks {
                 self.blobs.room.check_room(chunk.len(), Purpose::Result).await?;
                 self.blobs.append(id, blob, &chunk).await
             };
-            match insist(writing).await {
+            match insist("store a stream", writing).await {
                 Ok(longer) => blob = longer,
                 Err(cause) => return Ok(result_lost(cause)),
             }
             if let Some(on_stream) = on_stream.take() {
-                let _ = insist(|| self.show_output(id, claim, &head, blob)).await;
+                let _ = insist("store a stream", || self.show_output(id, claim, &head, blob)).await;
                 on_stream();
             }
         }
@@ -117,7 +117,7 @@ impl Tasks {
 
     /// The outcome that keeps a whole answer, or that says it could not be kept.
     pub async fn keep_answer(&self, id: TaskId, head: AnswerHead, body: &Bytes) -> Outcome {
-        match insist(|| self.store_result(id, body)).await {
+        match insist("store a result", || self.store_result(id, body)).await {
             Ok(content) => Outcome::Answered(head, content),
             Err(cause) => result_lost(cause),
         }

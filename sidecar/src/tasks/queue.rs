@@ -8,9 +8,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use reach_schemas::AgentId;
 use serde::{Deserialize, Serialize};
-use tokio::time::Instant;
+use tokio::{sync::broadcast, time::Instant};
 
-use super::{Content, Record, State, Task, Tasks, Update};
+use super::{Content, Record, SHARDS, State, Tasks};
 use crate::{
     bus::{BusError, Puller, ServerTime, Store, key_token, name_in_key},
     digest::digest,
@@ -18,9 +18,6 @@ use crate::{
     stored,
     telemetry::Written,
 };
-
-/// Each consumer slows every publish to its stream, so agents are spread over several.
-pub const SHARDS: usize = 16;
 
 /// The topic of notices that an agent has work.
 pub const WORK: &str = "work";
@@ -42,7 +39,6 @@ pub struct Pointer {
 pub struct Lying {
     pub pointer: Pointer,
     pub revision: u64,
-    pub published: ServerTime,
 }
 
 /// What the holder of a pointer has to do.
@@ -67,7 +63,7 @@ impl Pointer {
 }
 
 impl Tasks {
-    fn queue_of(&self, agent: &AgentId) -> &Store {
+    pub(super) fn queue_of(&self, agent: &AgentId) -> &Store {
         &self.queues[shard_of(agent)]
     }
 
@@ -78,11 +74,27 @@ impl Tasks {
             (pointer.record.value.payload, pointer.is_whole) = (None, false);
         }
         let agent = &record.agent;
+        // Before the write, whose answer then shows that the notice has arrived; and after it, if it took long.
+        self.announce_work_if_due(agent).await;
         let revision = self.queue_of(agent).put(&key_token(agent.as_str()), stored::pack(&pointer)).await?;
-        if self.is_notice_due(agent) {
-            Box::pin(self.bus.announce(WORK, Bytes::copy_from_slice(agent.as_str().as_bytes()))).await;
-        }
+        self.announce_work_if_due(agent).await;
         Ok(revision)
+    }
+
+    async fn announce_work_if_due(&self, agent: &AgentId) {
+        if self.is_notice_due(agent) {
+            let _ = self.own_notices.send(agent.clone());
+            Box::pin(self.announce_work(agent)).await;
+        }
+    }
+
+    pub async fn announce_work(&self, agent: &AgentId) {
+        self.bus.announce(WORK, Bytes::copy_from_slice(agent.as_str().as_bytes())).await;
+    }
+
+    /// The agents for which this process queues tasks.
+    pub fn own_notices(&self) -> broadcast::Receiver<AgentId> {
+        self.own_notices.subscribe()
     }
 
     fn is_notice_due(&self, agent: &AgentId) -> bool {
@@ -116,7 +128,7 @@ impl Tasks {
         let filter = agent.map_or(">".into(), |agent| key_token(agent.as_str()));
         while let Some(found) = self.queues[shard].next(from, &filter).await? {
             match Pointer::decode(&found.value) {
-                Some(pointer) => return Ok(Some(Lying { pointer, revision: found.revision, published: found.time })),
+                Some(pointer) => return Ok(Some(Lying { pointer, revision: found.revision })),
                 None => from = found.revision + 1,
             }
         }
@@ -146,29 +158,12 @@ impl Tasks {
             _ if record.revision < copy.revision => return Err(behind()),
             State::Settled { .. } => Duty::Discard(self.follow_up(task).await?),
             _ if task.generation != copy.generation => {
-                self.enqueue(&record).await?;
+                self.secure(record, None).await?;
                 Duty::Discard(Written::needless())
             }
             State::Running { .. } if task.pointer.is_some_and(|oldest| oldest < revision) => Duty::Check(record),
             State::Running { .. } => Duty::Watch(record),
             State::Queued { .. } => Duty::Offer(record),
         })
-    }
-
-    /// Makes sure that an unsettled task will finish: stores its payload if it has none, and publishes a pointer.
-    pub async fn secure(&self, record: Record, payload: &Bytes) -> Result<Option<Record>, BusError> {
-        let content = match record.payload {
-            Some(_) => None,
-            None => Some(self.store_payload(record.id(), payload).await?),
-        };
-        // Written even when nothing changes: retention expects a record to be no older than its pointer.
-        let with_payload = |task: Task, _| {
-            (!task.is_settled()).then(|| Task { payload: task.payload.clone().or(content.clone()), ..task })
-        };
-        let update = self.store_change(record, with_payload).await?;
-        if let Update::Changed(record) = &update {
-            self.enqueue(record).await?;
-        }
-        Ok(update.record())
     }
 }

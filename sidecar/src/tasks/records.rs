@@ -3,15 +3,17 @@
 use std::{sync::Arc, time::Duration};
 
 use reach_schemas::{ErrorCode, Result, TaskId};
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::{Task, Tasks};
 use crate::{
-    bus::{BusError, Notices, ServerTime},
+    bus::{BusError, Notices, Retries, ServerTime, insist},
     ledger,
     retry::Backoff,
     stored,
 };
+
+const STRAGGLER_TIME: Duration = Duration::from_secs(10);
 
 pub type Record = ledger::Record<Task>;
 pub type Update = ledger::Update<Task>;
@@ -41,11 +43,48 @@ impl Tasks {
         record: Record,
         step: impl Fn(Task, ServerTime) -> Option<Task>,
     ) -> Result<Update, BusError> {
+        let id = record.id();
+        self.change_now(record, step).await.inspect_err(|error| {
+            if error.is_uncertain() {
+                self.finish_later(id);
+            }
+        })
+    }
+
+    /// For a write that may be stored although it seemed to fail: does what follows from it, once the broker is back.
+    pub(super) fn finish_later(&self, id: TaskId) {
+        let Some(tasks) = self.this.upgrade() else { return };
+        tokio::spawn(async move {
+            // A write from a connection that has broken can still arrive after one from its successor.
+            for pause in [Duration::ZERO, STRAGGLER_TIME] {
+                sleep(pause).await;
+                let _logged = insist("finish a write that was answered late", || tasks.finish(id)).await;
+            }
+        });
+    }
+
+    async fn finish(&self, id: TaskId) -> Result<(), BusError> {
+        self.records.barrier().await?;
+        match self.load(id).await? {
+            Some(record) if record.is_settled() => self.follow_up(&record.value).await.map(drop),
+            Some(record) if record.payload.is_some() => self.secure(record, None).await.map(drop),
+            _ => Ok(()),
+        }
+    }
+
+    async fn change_now(
+        &self,
+        record: Record,
+        step: impl Fn(Task, ServerTime) -> Option<Task>,
+    ) -> Result<Update, BusError> {
         let generation = record.generation;
         let update = self.store_change(record, step).await?;
         match &update {
             Update::Changed(record) if record.is_settled() => drop(self.conclude(&record.value, true).await?),
-            Update::Changed(record) if record.generation != generation => drop(self.enqueue(record).await?),
+            Update::Changed(record) if record.generation != generation => {
+                // Whatever the cause, the record now needs a pointer.
+                self.enqueue(record).await.map_err(|error| BusError::Unavailable(error.to_string()))?;
+            }
             _ => {}
         }
         Ok(update)
@@ -89,6 +128,7 @@ pub struct Watch {
 impl Watch {
     /// The task after a change, or at the next look for one. It waits through broker outages.
     pub async fn next(&mut self) -> Result<Task> {
+        let mut retries = Retries::to("read a task that is awaited");
         loop {
             // It also looks for itself: a notice can be lost, and a quick sync call sends none.
             let notice = timeout(self.pauses.next_delay(), self.notices.next()).await;
@@ -96,7 +136,10 @@ impl Watch {
                 Some(announced) => announced,
                 None => match Box::pin(self.tasks.current(self.id)).await {
                     Ok(found) => found.ok_or_else(not_found)?.value,
-                    Err(_) => continue,
+                    Err(error) => {
+                        retries.after(error).await?;
+                        continue;
+                    }
                 },
             };
             if task.attempts >= self.attempts {

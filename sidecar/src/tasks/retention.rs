@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use super::{SHARDS, Tasks};
+use super::{Pointer, Record, SHARDS, Tasks};
 use crate::{
     bus::{BusError, ServerTime},
     ledger::Blob,
@@ -17,10 +17,10 @@ impl Tasks {
     pub async fn remove_older_than(&self, retention: Duration) -> Result<(), BusError> {
         let cutoff = self.bus.now().before(retention);
         // A record's last write is its settlement, so those to remove lie at the start of the stream.
-        let boundary = self.records.store().first_revision_since(cutoff).await?;
+        let mut boundary = self.records.store().first_revision_since(cutoff).await?;
         if boundary > self.records.store().state().await?.first_seq {
             for shard in 0..SHARDS {
-                self.rescue_unsettled(shard, boundary, cutoff + POINTER_LAG).await?;
+                boundary = self.rescue_unsettled(shard, boundary, cutoff + POINTER_LAG).await?;
             }
             self.records.store().purge_below(boundary).await?;
         }
@@ -29,28 +29,37 @@ impl Tasks {
     }
 
     /// Writes again each task that still has a pointer, which moves it to the end of the stream.
+    /// Returns the revision below which records may then be removed.
     async fn rescue_unsettled(
         &self,
         shard: usize,
-        boundary: u64,
+        mut boundary: u64,
         published_before: ServerTime,
-    ) -> Result<(), BusError> {
+    ) -> Result<u64, BusError> {
         let mut from = 0;
-        while let Some(lying) =
-            self.pointer_from(shard, None, from).await?.filter(|lying| lying.published < published_before)
+        while let Some(found) = self.queues[shard].next(from, ">").await?.filter(|found| found.time < published_before)
         {
-            let copy = &lying.pointer.record;
-            if copy.revision < boundary
-                && let Some(record) = self.load(copy.id()).await?
-                && record.revision < boundary
-                && (!record.is_settled() || record.terms.callback)
+            from = found.revision + 1;
+            let Some(pointer) = Pointer::decode(&found.value) else {
+                // Which record it stands for is unknown, so all stay that could be that one.
+                let earliest = self.records.store().first_revision_since(found.time.before(POINTER_LAG)).await?;
+                boundary = boundary.min(earliest);
+                continue;
+            };
+            if pointer.record.revision < boundary
+                && let Some(Record { value: mut task, revision }) = self.load(pointer.record.id()).await?
+                && revision < boundary
+                && (!task.is_settled() || task.terms.callback)
             {
+                // Its pointer can no longer be found by its revision.
+                if task.generation == pointer.record.generation {
+                    task.pointer.get_or_insert(found.revision);
+                }
                 // Losing to another write is as good.
-                self.records.write(record.value, record.revision).await?;
+                self.records.write(task, revision).await?;
             }
-            from = lying.revision + 1;
         }
-        Ok(())
+        Ok(boundary)
     }
 
     async fn remove_unused_blobs(&self, cutoff: ServerTime) -> Result<(), BusError> {

@@ -102,7 +102,7 @@ pub enum Ending {
         delay: Option<Duration>,
         last_word: Outcome,
     },
-    /// Its sidecar is stopping, or the agent never got it. This costs no attempt.
+    /// Its sidecar is stopping. This costs no attempt.
     HandedBack,
 }
 
@@ -200,6 +200,11 @@ impl Task {
         matches!(self.state, State::Running { claim, .. } if claim == holder)
     }
 
+    /// A claim alone does not show it: its write may have been answered too late for its holder to know.
+    pub fn has_reached_agent(&self) -> bool {
+        matches!(self.state, State::Running { beats, .. } if beats > 0 || self.output.is_some())
+    }
+
     pub fn delivered(&self) -> Delivered {
         if self.attempts == 0 { Delivered::No } else { Delivered::Unknown }
     }
@@ -236,7 +241,7 @@ impl Task {
         }
         let (cause, delay, last_word) = match ending {
             Ending::Final(outcome) => return self.settled(outcome, now),
-            Ending::HandedBack => return Some(self.queued(now)),
+            Ending::HandedBack => return Some(self.queued(now, now)),
             Ending::CutShort { cause, delay, last_word } => (cause, delay, last_word),
         };
         self.setbacks.drain(..self.setbacks.len().saturating_sub(SETBACKS_KEPT - 1));
@@ -244,11 +249,11 @@ impl Task {
         self.attempts_left = self.attempts_left.saturating_sub(1);
         // From about a third of a second, doubling.
         let backoff = retry::delay(4 + self.terms.max_attempts - self.attempts_left, LONGEST_RETRY_DELAY);
-        let next_run = now + delay.unwrap_or(backoff);
+        let next_run = now + delay.filter(|delay| !delay.is_zero()).unwrap_or(backoff);
         if self.attempts_left == 0 || next_run >= self.gives_up {
             self.settled(last_word, now)
         } else {
-            Some(self.queued(next_run))
+            Some(self.queued(now, next_run))
         }
     }
 
@@ -295,11 +300,11 @@ impl Task {
         (self.generation, self.pointer) = (self.generation + 1, None);
         Arc::make_mut(&mut self.envelope).context.deadline = None;
         (self.attempts_left, self.gives_up) = (self.terms.max_attempts, now + LONGEST_LIFE);
-        Some(self.queued(now))
+        Some(self.queued(now, now))
     }
 
-    fn queued(mut self, not_before: ServerTime) -> Self {
-        self.state = State::Queued { not_before, expires: self.gives_up.min(not_before + self.terms.expires_in) };
+    fn queued(mut self, now: ServerTime, not_before: ServerTime) -> Self {
+        self.state = State::Queued { not_before, expires: self.gives_up.min(now + self.terms.expires_in) };
         self
     }
 }

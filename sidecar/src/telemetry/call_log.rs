@@ -8,9 +8,8 @@ use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
 use super::Journal;
-use crate::bus::{Bus, BusError, Capacity, Kind, Notices, ServerTime, Store, StoreSpec};
+use crate::bus::{Bus, BusError, Notices, ServerTime, Store, StoreName};
 
-const KEPT_FOR: Duration = Duration::from_secs(7 * 86_400);
 const BATCH_DELAY: Duration = Duration::from_millis(250);
 
 /// A trace lies under one of these keys, so finding it reads a sixteenth of the log.
@@ -154,18 +153,11 @@ fn shard_of(trace: &TraceId) -> &'static str {
 
 impl CallLog {
     pub fn new(bus: &Bus) -> Arc<Self> {
-        let journal = |name, bytes| {
-            let spec = StoreSpec {
-                retention: Some(KEPT_FOR),
-                capacity: Capacity::Preferably(bytes),
-                ..StoreSpec::new(name, Kind::Log)
-            };
-            Journal::start(Store::new(bus, spec), BATCH_DELAY)
-        };
+        let journal = |name| Journal::start(Store::new(bus, name), BATCH_DELAY);
         Arc::new(Self {
             bus: bus.clone(),
-            everything: journal("calls", 1 << 30),
-            failures: journal("failures", 256 << 20),
+            everything: journal(StoreName::Calls),
+            failures: journal(StoreName::Failures),
         })
     }
 

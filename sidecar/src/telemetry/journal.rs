@@ -12,8 +12,10 @@ use tokio::{
 };
 
 use crate::{
-    bus::{BusError, Entry, ServerTime, Store},
+    bus::{BusError, Entry, ServerTime, Store, log_retry},
+    retry,
     stored::PACKED_VERSION,
+    work::spawn_loop,
 };
 
 /// Fits the smallest `max_payload` in use.
@@ -64,12 +66,13 @@ impl<T: Serialize + DeserializeOwned + 'static> Journal<T> {
         let journal =
             Arc::new(Self { store, pending: Mutex::default(), has_entries: Notify::new(), entries: PhantomData });
         let writer = journal.clone();
-        tokio::spawn(async move {
+        spawn_loop("the writer of a journal", async move {
+            let mut failures = 0;
             loop {
                 writer.has_entries.notified().await;
-                sleep(delay).await;
+                sleep(delay + retry::delay(failures, Duration::from_secs(2))).await;
                 writer.store.bus().until_connected().await;
-                writer.flush().await;
+                failures = if writer.write().await { 0 } else { failures + 1 };
             }
         });
         journal
@@ -96,6 +99,11 @@ impl<T: Serialize + DeserializeOwned + 'static> Journal<T> {
     }
 
     pub async fn flush(&self) {
+        self.write().await;
+    }
+
+    /// Whether all was stored.
+    async fn write(&self) -> bool {
         let Pending { batches, outcome, .. } = std::mem::take(&mut *self.pending.lock());
         let writes = batches.into_iter().map(async |(key, batches)| {
             for (done, batch) in batches.iter().enumerate() {
@@ -106,7 +114,10 @@ impl<T: Serialize + DeserializeOwned + 'static> Journal<T> {
             }
             Ok(())
         });
-        outcome.send_replace(Some(join_all(writes).await.into_iter().collect()));
+        let written: Result<(), BusError> = join_all(writes).await.into_iter().collect();
+        let is_stored = written.as_ref().inspect_err(|error| log_retry("write a journal", error)).is_ok();
+        outcome.send_replace(Some(written));
+        is_stored
     }
 
     /// For the next flush. One that was stored after all appears twice, which readers allow for.

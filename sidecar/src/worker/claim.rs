@@ -9,9 +9,9 @@ use tokio::{
 };
 
 use crate::{
-    bus::{BusError, ServerTime},
+    bus::{BusError, ServerTime, insist},
     jobs::{Holder, Job, Jobs, Record},
-    ledger::{insist, pause_after_renewal},
+    ledger::pause_after_renewal,
 };
 
 /// Why a run is stopped before its end.
@@ -70,7 +70,7 @@ impl Claim {
 
     /// Stores a change however long the broker takes to come back. Returns whether the job is still held after it.
     pub async fn change(&self, step: impl Fn(Job, ServerTime) -> Option<Job>) -> Result<bool, BusError> {
-        insist(|| self.try_change(&step)).await
+        insist("store a job's state", || self.try_change(&step)).await
     }
 
     async fn try_change(&self, step: impl Fn(Job, ServerTime) -> Option<Job>) -> Result<bool, BusError> {

@@ -5,13 +5,14 @@ use std::{
     fs::{self, File},
     io,
     path::PathBuf,
+    sync::Arc,
     time::Duration,
 };
 
 use anyhow::Context;
 use bytes::Bytes;
 use futures_util::{FutureExt, TryStreamExt};
-use reach_schemas::{DeviceId, ErrorCode, JobOutcome, Seconds};
+use reach_schemas::{DeviceId, ErrorCode, JobOutcome, MachinePart, Pause, Seconds};
 use tokio::time::sleep;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
@@ -19,15 +20,17 @@ use super::{
     Worker,
     claim::{Claim, Halt},
     fix,
+    health::Venue,
     home::remove_tree,
     log::Log,
     mask::Mask,
     outputs::{KEEP, OUTPUT, Outputs, WORK},
-    sandbox::{Exit, Run, Sandbox},
+    sandbox::{ENVIRONMENT, Exit, Run, Sandbox},
 };
 use crate::{
-    jobs::{End, Job, Source, archive},
-    ledger::{Blob, Purpose, insist},
+    bus::{Retries, insist},
+    jobs::{Demand, End, Job, Source, archive},
+    ledger::{Blob, Purpose},
     work::blocking,
 };
 
@@ -39,9 +42,10 @@ pub struct Cards {
 }
 
 pub struct Execution<'a> {
-    pub worker: &'a Worker,
+    pub worker: &'a Arc<Worker>,
     pub claim: &'a Claim,
     pub sandbox: &'a dyn Sandbox,
+    pub venue: Venue,
     pub cards: Cards,
     pub folder: PathBuf,
 }
@@ -97,7 +101,7 @@ impl Execution<'_> {
             let secrets = job.request.secrets.iter().filter_map(|name| self.worker.settings.secrets.get(name));
             let log = Log::new(&self.worker.home.path, Mask::new(secrets.map(|secret| secret.expose())));
             let attempt = async {
-                let (end, prepared) = self.attempt(&job, &log).await;
+                let (end, prepared) = self.attempt_if_healthy(&job, &log).await;
                 let (end, fix) = self.try_to_fix(&job, end, &log, &prepared).await;
                 log.close().await;
                 (end, fix, prepared.outputs)
@@ -113,6 +117,42 @@ impl Execution<'_> {
                 return Some((end, stored, outputs));
             }
         }
+    }
+
+    /// A failure that is the machine's fault is not held against the job.
+    async fn attempt_if_healthy(&self, job: &Job, log: &Log) -> (End, Prepared) {
+        let mut parts = Demand::of(job).parts(self.venue.sandbox);
+        if let Some(fault) = self.worker.look_for_fault(self.venue, &parts).await {
+            return (self.blame_machine(fault, false, log).await, Prepared::default());
+        }
+        let (end, prepared) = self.attempt(job, log).await;
+        let has_run = match end.outcome {
+            JobOutcome::Failed => true,
+            JobOutcome::SetupFailed => false,
+            _ => return (end, prepared),
+        };
+        if has_run {
+            // Its own files may be what has filled the disk, and Python has worked for it.
+            parts.retain(|part| !matches!(part, MachinePart::Disk | MachinePart::Python));
+        } else if end.exit_code.is_none() {
+            let work = self.folder.join(WORK);
+            let _half_unpacked = blocking(move || remove_tree(&work)).await;
+        }
+        match self.worker.test_for_fault(self.venue, &parts).await {
+            Some(fault) => (self.blame_machine(fault, has_run, log).await, prepared),
+            None => (end, prepared),
+        }
+    }
+
+    async fn blame_machine(&self, fault: Pause, has_run: bool, log: &Log) -> End {
+        let cause = format!("worker {} is {fault}", self.worker.home.name);
+        log.note(&cause).await;
+        self.worker.pause(self.venue, fault);
+        if has_run { self.end(JobOutcome::WorkerLost, cause) } else { self.unstarted(cause) }
+    }
+
+    fn unstarted(&self, cause: String) -> End {
+        End { is_unstarted: true, ..self.end(JobOutcome::HandedBack, cause) }
     }
 
     async fn attempt(&self, job: &Job, log: &Log) -> (End, Prepared) {
@@ -158,7 +198,7 @@ impl Execution<'_> {
             (_, Some(Halt::HandedBack | Halt::Lost)) => self.end(JobOutcome::HandedBack, "its worker was stopped"),
             (Ok((Exit::Stopped, false)), None) => self.end(JobOutcome::WorkerLost, "its supervisor was stopped"),
             (Ok((Exit::Lost(cause), _)), None) => self.end(JobOutcome::WorkerLost, cause),
-            (Ok((Exit::Elsewhere(cause), _)), None) => self.end(JobOutcome::HandedBack, cause),
+            (Ok((Exit::Elsewhere(cause), _)), None) => self.unstarted(cause),
             (Err(error), None) => self.end(JobOutcome::SetupFailed, format!("{error:#}")),
         };
         if end.outcome == JobOutcome::SetupFailed && end.exit_code.is_none() {
@@ -188,6 +228,7 @@ impl Execution<'_> {
         blocking(move || {
             let work = folder.join(WORK);
             remove_tree(&work)
+                .and_then(|()| remove_tree(&folder.join(ENVIRONMENT)))
                 .and_then(|()| [&work, &folder.join(OUTPUT)].into_iter().try_for_each(fs::create_dir_all))
                 .context("cannot make its folder")?;
             let unpack = |archives: Vec<_>| {
@@ -214,11 +255,10 @@ impl Execution<'_> {
     fn open(&self, Source { bundle, archive, .. }: Source) -> impl io::BufRead + Send + use<> {
         let start = (self.claim.jobs.files.reader(bundle, &archive, 0), self.claim.signals.clone());
         let chunks = futures_util::stream::try_unfold(start, move |(mut reader, signals)| async move {
+            let mut retries = Retries::to("read a job's files");
             while signals.halted().is_none() {
                 match reader.next_within(archive.length).await {
-                    Err(outage) if outage.code == ErrorCode::BrokerUnavailable => {
-                        sleep(Duration::from_millis(200)).await
-                    }
+                    Err(outage) if outage.code == ErrorCode::BrokerUnavailable => retries.pause(&outage).await,
                     next => return Ok(next?.map(|chunk| (chunk, (reader, signals)))),
                 }
             }
@@ -239,8 +279,8 @@ impl Execution<'_> {
                 .await?;
             let (jobs, archive, diff) = (&self.claim.jobs, archive::of_texts(&fix.files)?, Bytes::from(fix.diff));
             self.claim.until_sure().await;
-            let source = insist(|| jobs.store_archive(&archive, Purpose::Run)).await?;
-            let diff = insist(|| jobs.files.append(job.id, Blob::fresh(), &diff)).await?;
+            let source = insist("store a fix", || jobs.store_archive(&archive, Purpose::Run)).await?;
+            let diff = insist("store a fix", || jobs.files.append(job.id, Blob::fresh(), &diff)).await?;
             log.note(format!(
                 "auto-fix changed {}; running it again",
                 Vec::from_iter(fix.files.into_keys()).join(", ")

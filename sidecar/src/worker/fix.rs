@@ -146,7 +146,9 @@ impl Worker {
                 context,
             };
             let (target, capability, timeout) = (Some(fixer.clone()), Some(capability.clone()), Some(FIXER_TIMEOUT));
-            let call = Call { target, capability, timeout, takes_stream: false, envelope, payload: payload.clone() };
+            let received = tokio::time::Instant::now();
+            let call =
+                Call { target, capability, timeout, received, takes_stream: false, envelope, payload: payload.clone() };
             let answering = async {
                 let answer = self.router.call(&call, None).await?.answer;
                 let body = answer

@@ -12,7 +12,7 @@ use super::{
     outputs::{KEEP, Outputs},
 };
 use crate::{
-    bus::BusError,
+    bus::{BusError, Retries},
     jobs::{Attempt, Job, Record},
     ledger::Work,
     work::blocking,
@@ -25,11 +25,14 @@ const CLEANING_INTERVAL: Duration = Duration::from_secs(3600);
 impl Worker {
     pub(super) async fn keep_offering(&self) {
         let (mut published, mut due) = (None, Instant::now());
+        let mut retries = Retries::to("publish this worker's state");
         loop {
             let offer = Some(self.offer());
-            if (offer != published || due <= Instant::now())
-                && self.jobs.publish_offer(self.home.id, offer.as_ref()).await.is_ok()
-            {
+            if offer != published || due <= Instant::now() {
+                if let Err(error) = self.jobs.publish_offer(self.home.id, offer.as_ref()).await {
+                    retries.pause(&error).await;
+                    continue;
+                }
                 (published, due) = (offer, Instant::now() + self.settings.lease / 4);
             }
             sleep(OFFER_DELAY).await;
@@ -82,7 +85,8 @@ impl Worker {
             return Ok(());
         };
         // Which files it came with is no longer known, so of the working folder only those that it names count.
-        let outputs = Outputs::before(folder, Some(job.request.outputs.as_deref().unwrap_or_default()))?;
+        let (owned, globs) = (folder.to_owned(), job.request.outputs.clone().unwrap_or_default());
+        let outputs = blocking(move || Outputs::before(&owned, Some(&globs))).await?;
         let machine =
             self.machines.iter().find(|machine| machine.host() == attempt.holder.host).context("its host is gone")?;
         let left = machine.sandboxes[0].1.fetch(job.id, folder, &outputs, &Default::default()).await;

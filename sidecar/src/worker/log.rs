@@ -11,7 +11,8 @@ use tokio::{
 
 use super::{claim::Claim, mask::Mask};
 use crate::{
-    ledger::{Blob, Purpose, insist},
+    bus::insist,
+    ledger::{Blob, Purpose},
     work::blocking,
 };
 
@@ -121,7 +122,7 @@ impl Log {
                 files.room.check_room(bytes.len(), purpose).await?;
                 files.append(job, blob, &bytes).await
             };
-            insist(writing).await.ok()
+            insist("store a job's log", writing).await.ok()
         };
         loop {
             let found = spooled

@@ -1,39 +1,32 @@
 //! A machine that a worker runs jobs on: its sandboxes, and what its cards were last seen to do.
 
-use std::{process::Stdio, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
 use parking_lot::Mutex;
-use reach_schemas::{Gpu, GpuState, SandboxKind};
+use reach_schemas::{Gpu, GpuState, Pause, SandboxKind};
 use tokio::{
-    io::AsyncReadExt,
-    net::unix::pipe,
-    process::Command,
     sync::Notify,
     time::{Instant, timeout},
 };
 
 use super::{
-    gpus,
+    gpus::{self, DETECTION_TIMEOUT, Found},
     home::Home,
     sandbox::{Docker, Local, Sandbox, Ssh},
     settings::Settings,
 };
-
-use crate::host::Child;
 
 /// Cards are given out only on a reading this young.
 const FRESH_FOR: Duration = Duration::from_secs(2);
 const IDLE_INTERVAL: Duration = Duration::from_secs(30);
 const UNREACHABLE_INTERVAL: Duration = Duration::from_secs(3);
 
-/// `nvidia-smi` hangs when a card has fallen off the bus.
-const DETECTION_TIMEOUT: Duration = Duration::from_secs(30);
-
 pub struct Machine {
     /// `None` for the worker's own.
-    ssh: Option<Arc<Ssh>>,
+    pub ssh: Option<Arc<Ssh>>,
     pub sandboxes: Vec<(SandboxKind, Arc<dyn Sandbox>)>,
+    pub paused: Mutex<Vec<Pause>>,
     reading: Mutex<Reading>,
     is_wanted: Notify,
 }
@@ -41,6 +34,9 @@ pub struct Machine {
 #[derive(Clone, Default)]
 pub struct Reading {
     pub cards: Vec<Gpu>,
+    pub gpu_warning: Option<String>,
+    /// Chosen by the operator, and not there.
+    pub unknown_cards: Vec<String>,
     pub is_reachable: bool,
     taken: Option<Instant>,
     /// Rises when cards are let go, which outdates a reading that is being taken.
@@ -57,7 +53,13 @@ impl Reading {
 impl Machine {
     /// In the order of the sandboxes. Fails unless at least one can be used now.
     pub async fn open_all(settings: &Settings, home: &Home) -> anyhow::Result<Vec<Self>> {
-        let machine = |ssh, sandboxes| Self { ssh, sandboxes, reading: Mutex::default(), is_wanted: Notify::new() };
+        let machine = |ssh, sandboxes| Self {
+            ssh,
+            sandboxes,
+            paused: Mutex::default(),
+            reading: Mutex::default(),
+            is_wanted: Notify::new(),
+        };
         let (mut here, cache) = (Vec::<(_, Arc<dyn Sandbox>)>::new(), home.path.join("environments"));
         for kind in &settings.sandboxes {
             match kind {
@@ -138,29 +140,25 @@ impl Machine {
         let found = timeout(DETECTION_TIMEOUT, detecting).await.context("nvidia-smi does not answer").flatten();
         let mut reading = self.reading.lock();
         reading.is_reachable = found.is_ok() || self.ssh.is_none();
-        reading.cards =
+        let found = found.inspect_err(|error| reading.gpu_warning = self.ssh.is_none().then(|| format!("{error:#}")));
+        let Found { cards, warning, unknown } =
             found.with_context(|| format!("cannot look at {}", self.host().unwrap_or("this machine's GPUs".into())))?;
+        if let Some(warning) = warning.as_ref().filter(|_| warning != reading.gpu_warning) {
+            tracing::warn!(host = self.host(), "GPUs may be missing: {warning}");
+        }
+        (reading.cards, reading.gpu_warning, reading.unknown_cards) = (cards, warning, unknown);
         (reading.taken, reading.is_swept) = ((reading.edition == edition).then(Instant::now), true);
         Ok(())
     }
 }
 
-async fn detect_here(settings: &Settings) -> anyhow::Result<Vec<Gpu>> {
-    if settings.gpus.as_ref().is_some_and(Vec::is_empty) {
-        return Ok(Vec::new());
-    }
-    let (reader, writer) = std::io::pipe()?;
-    let _whole_group = Child::spawn(
-        Command::new("/bin/sh").args(["-c", gpus::DETECT]).stdin(Stdio::null()).stdout(writer).stderr(Stdio::null()),
-    )?;
-    let mut printed = Vec::new();
-    pipe::Receiver::from_owned_fd(reader.into())?.read_to_end(&mut printed).await?;
-    let mut cards = gpus::parse(&String::from_utf8_lossy(&printed), settings.gpus.as_deref());
-    for card in &mut cards {
+async fn detect_here(settings: &Settings) -> anyhow::Result<Found> {
+    let mut found = gpus::detect(&settings.gpus).await?;
+    for card in &mut found.cards {
         let lock = gpus::try_lock(&settings.lock_folder, &card.uuid);
         if lock.with_context(|| format!("cannot lock a card in {}", settings.lock_folder.display()))?.is_none() {
             card.state = GpuState::InUse;
         }
     }
-    Ok(cards)
+    Ok(found)
 }

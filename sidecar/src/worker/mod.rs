@@ -4,6 +4,7 @@ mod claim;
 mod execution;
 mod fix;
 mod gpus;
+mod health;
 mod home;
 mod housekeeping;
 mod log;
@@ -19,8 +20,9 @@ use std::{sync::Arc, time::Duration};
 
 use claim::{Halt, Signals};
 use foldhash::HashMap;
+pub use gpus::{GpuChoice, detect as detect_gpus};
 pub use home::Home;
-use machine::Machine;
+use machine::{Machine, Reading};
 use parking_lot::Mutex;
 use reach_schemas::JobId;
 pub use sandbox::INHERITED;
@@ -32,6 +34,7 @@ use crate::{
     bus::Mirror,
     jobs::{Board, Jobs, Rank, Tally},
     routing::Router,
+    work::spawn_loop,
 };
 
 /// Beyond the time that its jobs get to end, the most that a worker waits to hand them back.
@@ -85,11 +88,13 @@ impl Worker {
         let offer = worker.offer();
         worker.jobs.publish_offer(worker.home.id, Some(&offer)).await?;
         for index in 0..worker.machines.len() {
-            let worker = worker.clone();
-            tokio::spawn(async move { worker.machines[index].watch(&worker.settings, || worker.note_change()).await });
+            let watcher = worker.clone();
+            spawn_loop("the watch on a machine's GPUs", async move {
+                watcher.machines[index].watch(&watcher.settings, || watcher.note_change()).await
+            });
         }
-        tokio::spawn(worker.clone().place_jobs());
-        tokio::spawn(worker.clone().remove_old_folders());
+        spawn_loop("the scheduler", worker.clone().place_jobs());
+        spawn_loop("the clean-up of folders", worker.clone().remove_old_folders());
         let gpus: usize = offer.worker.sites.iter().map(|site| site.gpus.len()).sum();
         tracing::info!(name = %worker.home.name, slots = offer.worker.slots, gpus, "ready");
         Ok(worker)
@@ -97,15 +102,13 @@ impl Worker {
 
     /// A card that was asked for by name and is not there is a mistake, not a smaller worker.
     fn check_chosen_cards(&self) -> anyhow::Result<()> {
-        let here = self.machines.iter().find(|machine| machine.host().is_none());
-        let Some((chosen, cards)) = self.settings.gpus.as_ref().zip(here.map(|machine| machine.reading().cards)) else {
-            return Ok(());
-        };
+        let Some(here) = self.machines.iter().find(|machine| machine.host().is_none()) else { return Ok(()) };
+        let Reading { unknown_cards, gpu_warning, .. } = here.reading();
         anyhow::ensure!(
-            cards.len() >= chosen.len(),
-            "--gpus names {}, but `nvidia-smi -L` shows only {} of them",
-            chosen.join(","),
-            cards.len()
+            unknown_cards.is_empty(),
+            "--gpus names {}, but {}",
+            unknown_cards.join(","),
+            gpu_warning.unwrap_or("`nvidia-smi -L` shows no such card, or several".into())
         );
         Ok(())
     }

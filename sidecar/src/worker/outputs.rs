@@ -5,11 +5,12 @@ use std::{
     fs::Metadata,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    time::{SystemTime, UNIX_EPOCH},
 };
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use globset::GlobSet;
-use reach_schemas::{LARGEST_FILE, Name};
+use reach_schemas::{Artifact, ArtifactFolder, LARGEST_FILE, Name};
 use walkdir::WalkDir;
 
 use crate::{
@@ -38,6 +39,7 @@ pub struct Outputs {
     globs: Option<GlobSet>,
     /// The files that the job came with.
     before: HashMap<PathBuf, Stamp>,
+    folders_before: HashSet<PathBuf>,
     pub has_succeeded: bool,
 }
 
@@ -60,12 +62,65 @@ pub fn files_in(folder: &Path, part: &str) -> impl Iterator<Item = (PathBuf, Met
     })
 }
 
+/// The folders that no file's path shows: empty ones, and links with where they lead within the job's folder.
+fn bare_folders_in(folder: &Path, part: &str) -> impl Iterator<Item = (PathBuf, Option<PathBuf>)> {
+    let entries = WalkDir::new(folder.join(part)).follow_root_links(false).min_depth(1).into_iter().flatten();
+    entries.filter(|entry| !entry.file_type().is_file() && entry.path().is_dir()).filter_map(move |entry| {
+        let path = entry.path().strip_prefix(folder).ok()?.to_owned();
+        if entry.path_is_symlink() {
+            return Some((path, Some(link_target(folder, entry.path())?)));
+        }
+        entry.path().read_dir().ok()?.next().is_none().then_some((path, None))
+    })
+}
+
+/// `None` unless it is a link that leads to something in the job's folder.
+fn link_target(folder: &Path, link: &Path) -> Option<PathBuf> {
+    let target = link.is_symlink().then(|| link.canonicalize().ok())??;
+    Some(target.strip_prefix(folder).ok()?.into())
+}
+
+/// A path in the job's folder, without `work` or `output`.
+fn short_name(path: &Path) -> PathBuf {
+    path.iter().skip(1).collect()
+}
+
+/// By the artifact's path: its path in the job's folder, its size, and where it is if not here.
+type Chosen = BTreeMap<PathBuf, (PathBuf, u64, Option<String>)>;
+
+fn is_taken(chosen: &Chosen, name: &Path) -> bool {
+    name.ancestors().any(|part| chosen.contains_key(part))
+        || chosen.range(name.to_owned()..).next().is_some_and(|(next, _)| next.starts_with(name))
+}
+
+/// Each chosen file as it is listed, with its path in the job's folder.
+fn describe(folder: &Path, chosen: &Chosen) -> Vec<(Artifact, PathBuf)> {
+    let names: HashMap<_, _> = chosen.iter().map(|(name, (path, ..))| (path, name)).collect();
+    let describe = |(name, (path, size, place)): (&PathBuf, &(PathBuf, u64, Option<String>))| {
+        let file = folder.join(path).metadata().ok();
+        let target = link_target(folder, &folder.join(path)).and_then(|target| names.get(&target)?.to_str());
+        // The API cannot show a time outside these years.
+        let is_showable = |time: &SystemTime| time.duration_since(UNIX_EPOCH).is_ok_and(|age| age.as_secs() < 1 << 36);
+        let artifact = Artifact {
+            path: name.to_string_lossy().into(),
+            size: *size,
+            left_at: place.clone(),
+            mode: file.as_ref().map(|file| file.mode() & 0o777),
+            modified_at: file.and_then(|file| file.modified().ok()).filter(is_showable).map(Into::into),
+            link_to: target.map(String::from),
+        };
+        (artifact, path.clone())
+    };
+    chosen.iter().map(describe).collect()
+}
+
 impl Outputs {
     /// Takes note of what is in the job's folder before it runs.
     pub fn before(folder: &Path, globs: Option<&[String]>) -> anyhow::Result<Self> {
         let globs = globs.map(patterns).transpose().map_err(anyhow::Error::msg)?;
         let before = files_in(folder, WORK).map(|(path, file)| (path, stamp(&file))).collect();
-        Ok(Self { globs, before, has_succeeded: false })
+        let folders_before = bare_folders_in(folder, WORK).map(|(path, _)| path).collect();
+        Ok(Self { globs, before, folders_before, has_succeeded: false })
     }
 
     /// Whether a file at this path in the job's folder is kept, given that the job has written it.
@@ -93,8 +148,8 @@ impl Outputs {
         Some((Path::new(WORK).join("(all that outputs did not match)"), made?, place))
     }
 
-    /// By the artifact's path. Where both folders have the same, the working folder's goes under `work/`.
-    fn choose(&self, folder: &Path, left: Vec<Left>) -> BTreeMap<PathBuf, (PathBuf, u64, Option<String>)> {
+    /// Where both folders have the same, the working folder's goes under `work/`.
+    fn choose(&self, folder: &Path, left: Vec<Left>) -> Chosen {
         let is_new =
             |path: &PathBuf, file: &Metadata| self.globs.is_some() || self.before.get(path) != Some(&stamp(file));
         let here = files_in(folder, OUTPUT)
@@ -104,23 +159,30 @@ impl Outputs {
         all.extend(left.into_iter().map(|(path, size, place)| (path, (size, Some(place)))));
         let mut chosen = BTreeMap::new();
         for (path, (size, place)) in all {
-            let mut name: PathBuf = path.iter().skip(1).collect();
-            let is_taken = |name: &PathBuf| {
-                name.ancestors().any(|part| chosen.contains_key(part))
-                    || chosen
-                        .range(name.clone()..)
-                        .next()
-                        .is_some_and(|(next, _): (&PathBuf, _)| next.starts_with(name))
-            };
+            let mut name = short_name(&path);
             for parent in std::iter::successors(Some(WORK.to_owned()), |parent| Some(format!("{parent}_"))) {
-                if !is_taken(&name) {
+                if !is_taken(&chosen, &name) {
                     break;
                 }
-                name = Path::new(&parent).join(path.iter().skip(1).collect::<PathBuf>());
+                name = Path::new(&parent).join(short_name(&path));
             }
             chosen.insert(name, (path, size, place));
         }
         chosen
+    }
+
+    fn choose_folders(&self, folder: &Path, files: &Chosen) -> Vec<ArtifactFolder> {
+        let all = bare_folders_in(folder, OUTPUT).chain(bare_folders_in(folder, WORK));
+        let made = all.filter(|(path, _)| self.wants(path) && !self.folders_before.contains(path));
+        let text = |path: &Path| short_name(path).to_str().filter(|name| !name.is_empty()).map(String::from);
+        let describe = |(path, target): (PathBuf, Option<PathBuf>)| {
+            let link_to = match target {
+                Some(target) => Some(text(&target)?),
+                None => None,
+            };
+            Some(ArtifactFolder { path: text(&path)?, link_to })
+        };
+        made.filter(|(path, _)| !is_taken(files, &short_name(path))).filter_map(describe).take(MOST_FILES).collect()
     }
 
     /// Returns the list for the job's record. If a file has to stay behind, the folder is marked to be kept.
@@ -132,23 +194,23 @@ impl Outputs {
         mut left: Vec<Left>,
     ) -> Option<Blob> {
         let (owned, place) = (folder.to_owned(), format!("{worker}:{}", folder.join(WORK).display()));
-        let (mut must_stay, chosen) = blocking(move || {
+        let (mut must_stay, folders, chosen) = blocking(move || {
             left.extend(self.missed(files_in(&owned, WORK).map(|(path, file)| (path, file.len())), place));
-            (!left.is_empty(), self.choose(&owned, left))
+            let is_any_left = !left.is_empty();
+            let chosen = self.choose(&owned, left);
+            (is_any_left, self.choose_folders(&owned, &chosen), describe(&owned, &chosen))
         })
         .await;
         let mut place_of = |path: &Path| {
             must_stay = true;
             format!("{worker}:{}", folder.join(path).display())
         };
-        let beyond: Vec<_> = chosen.values().skip(MOST_FILES).map(|(_, size, _)| *size).collect();
-        for (name, (path, size, place)) in chosen.into_iter().take(MOST_FILES) {
-            let is_stored = match name.to_str().filter(|_| place.is_none() && size <= LARGEST_FILE) {
-                Some(name) => writer.add(name, size, &folder.join(&path)).await.is_ok(),
-                None => false,
-            };
-            if !is_stored {
-                writer.leave(&name.to_string_lossy(), size, place.unwrap_or_else(|| place_of(&path)));
+        writer.add_folders(folders);
+        let beyond: Vec<_> = chosen.iter().skip(MOST_FILES).map(|(artifact, _)| artifact.size).collect();
+        for (artifact, path) in chosen.into_iter().take(MOST_FILES) {
+            let can_be_stored = path.to_str().is_some() && artifact.left_at.is_none() && artifact.size <= LARGEST_FILE;
+            if !can_be_stored || writer.add(artifact.clone(), &folder.join(&path)).await.is_err() {
+                writer.leave(&artifact.path, artifact.size, artifact.left_at.unwrap_or_else(|| place_of(&path)));
             }
         }
         if !beyond.is_empty() {
@@ -156,8 +218,21 @@ impl Outputs {
         }
         let list = writer.finish().await.inspect_err(|error| tracing::warn!(folder = %folder.display(), %error, "cannot store a job's artifacts; they stay here"));
         if must_stay || list.is_err() {
-            let _ = std::fs::write(folder.join(KEEP), "");
+            let folder = folder.to_owned();
+            if let Err(error) = blocking(move || keep(&folder)).await {
+                tracing::warn!(%error, "cannot sync the files of a job that stay here");
+            }
         }
         list.ok().flatten()
     }
+}
+
+/// The job's record is about to say that its files are here, so they must survive a power cut.
+fn keep(folder: &Path) -> std::io::Result<()> {
+    let mark = std::fs::File::create(folder.join(KEEP))?;
+    #[cfg(target_os = "linux")]
+    rustix::fs::syncfs(&mark)?;
+    #[cfg(not(target_os = "linux"))]
+    rustix::fs::sync();
+    mark.sync_all()
 }

@@ -10,10 +10,14 @@ use super::{
     claim::{Claim, Signals},
     execution::{Cards, Execution},
     gpus,
+    health::Venue,
     sandbox::{Local, Sandbox},
     schedule::{Placement, Use, pick},
 };
-use crate::jobs::{self, Board, Holder, Offer, Record, Tally, misfit};
+use crate::{
+    jobs::{self, Board, Holder, Offer, Record, Tally, misfit},
+    work::vital,
+};
 
 /// While cards that a job waits for are held by others, who will not tell us when they let go.
 const LOOK_AGAIN: Duration = Duration::from_millis(500);
@@ -44,7 +48,14 @@ impl Worker {
             };
             uses.push(reading.cards.iter_mut().map(use_of).collect::<Vec<_>>());
             let sandboxes = machine.sandboxes.iter().map(|(kind, _)| *kind).collect();
-            sites.push(Site { host: machine.host(), sandboxes, reachable: reading.is_reachable, gpus: reading.cards });
+            sites.push(Site {
+                host: machine.host(),
+                sandboxes,
+                reachable: reading.is_reachable,
+                gpus: reading.cards,
+                gpu_warning: reading.gpu_warning,
+                paused: machine.paused.lock().clone(),
+            });
         }
         let worker = WorkerView {
             name: self.home.name.clone(),
@@ -153,7 +164,8 @@ impl Worker {
         state
             .running
             .insert(record.id, Running { rank, machine: index, cards: uuids.clone(), signals: signals.clone() });
-        self.runs.spawn(self.clone().run(record.clone(), holder, signals, sandbox, Cards { uuids, locks }));
+        let running = self.clone().run(record.clone(), holder, signals, sandbox, index, Cards { uuids, locks });
+        self.runs.spawn(vital("the run of a job", running));
         self.has_news.notify_one();
     }
 
@@ -163,6 +175,7 @@ impl Worker {
         holder: Holder,
         signals: Arc<Signals>,
         sandbox: Arc<dyn Sandbox>,
+        machine: usize,
         cards: Cards,
     ) {
         let (id, revision) = (record.id, record.revision);
@@ -175,8 +188,8 @@ impl Worker {
                     (tally.started + 1, tally.waited_ms + self.router.bus.now().since(since).as_millis() as u64);
             }
             tracing::debug!(job = %id, "started");
-            let folder = self.home.folder_of(id);
-            outcome = Execution { worker: &self, claim: &claim, sandbox: &*sandbox, cards, folder }.run().await;
+            let (folder, venue) = (self.home.folder_of(id), Venue { machine, sandbox: claim.holder.sandbox });
+            outcome = Execution { worker: &self, claim: &claim, sandbox: &*sandbox, venue, cards, folder }.run().await;
             match outcome {
                 Some(outcome) => tracing::debug!(job = %id, outcome = <&str>::from(outcome), "ended"),
                 None => {

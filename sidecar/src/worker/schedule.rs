@@ -112,6 +112,8 @@ mod tests {
                 host: None,
                 sandboxes: vec![SandboxKind::Local],
                 reachable: true,
+                gpu_warning: None,
+                paused: Vec::new(),
                 gpus: cards.iter().enumerate().map(card).collect(),
             };
             let worker = WorkerView {
@@ -143,6 +145,7 @@ mod tests {
                 mounts: Vec::new(),
                 profile: None,
                 secrets: Vec::new(),
+                has_requirements: false,
             };
             self.submitted += 1;
             let rank = (Reverse(wish.priority), self.submitted, TaskId(0));

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, ffi::OsString, path::PathBuf, str::FromStr, tim
 
 use reach_schemas::{CallerPattern, Name, SandboxKind};
 
+use super::GpuChoice;
 use crate::secret::Secret;
 
 pub struct Settings {
@@ -11,8 +12,8 @@ pub struct Settings {
     /// Default: one for each core and each card.
     pub slots: Option<usize>,
     pub cores: usize,
-    /// Of this machine, by index or UUID.
-    pub gpus: Option<Vec<String>>,
+    /// Of this machine.
+    pub gpus: GpuChoice,
     /// The first is for jobs that name none.
     pub sandboxes: Vec<SandboxKind>,
     pub servers: Vec<Server>,
@@ -36,6 +37,8 @@ pub struct Settings {
 pub struct Mount {
     pub path: PathBuf,
     pub is_read_only: bool,
+    /// A file system was mounted there when the worker started. Without it, the folder would be there but empty.
+    pub is_mount_point: bool,
 }
 
 /// A host to run jobs on over SSH.
@@ -49,12 +52,18 @@ pub struct Server {
     pub gpus: Option<Vec<String>>,
 }
 
+impl Mount {
+    pub fn prelude_step(&self) -> (&'static str, &std::path::Path) {
+        (if self.is_read_only { "read-only" } else { "mount" }, &self.path)
+    }
+}
+
 impl FromStr for Mount {
     type Err = std::convert::Infallible;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let path = text.strip_suffix(":ro").or(text.strip_suffix(":rw")).unwrap_or(text);
-        Ok(Self { path: path.into(), is_read_only: text.ends_with(":ro") })
+        Ok(Self { path: path.into(), is_read_only: text.ends_with(":ro"), is_mount_point: false })
     }
 }
 

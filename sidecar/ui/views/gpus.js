@@ -24,11 +24,13 @@ function gpu({ device_id, uuid, model, state, job_id, memory_total_mib: total, m
   );
 }
 
-function site({ host, sandboxes, reachable, gpus }) {
+function site({ host, sandboxes, reachable, gpus, gpu_warning, paused = [] }) {
   return h(
     "div.site",
     { key: host },
     h("h3", host ?? "Its own machine", chips(sandboxes), !reachable && badge("unreachable")),
+    paused.map(({ part, name, reason }) => h("p", badge("paused"), ` ${part} ${name ?? ""}: ${reason}`)),
+    gpu_warning && h("p", gpu_warning),
     gpus.length ? h("ul", gpus.map(gpu)) : h("p.faint", "No GPUs"),
   );
 }

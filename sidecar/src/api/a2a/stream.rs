@@ -66,11 +66,9 @@ impl Rpc {
 
 impl Course {
     fn send(&mut self, result: impl Serialize) {
-        // An agent's JSON can have line breaks, though only where white space may stand.
-        let json = to_json(&self.rpc.answered(result))
-            .into_iter()
-            .map(|byte| if b"\r\n".contains(&byte) { b' ' } else { byte });
-        self.ready.push_back(b"data: ".iter().copied().chain(json).chain(*b"\n\n").collect());
+        let json = to_json(&self.rpc.answered(result));
+        let line = crate::api::events::on_one_line(&String::from_utf8_lossy(&json));
+        self.ready.push_back(format!("data: {line}\n\n").into());
     }
 
     fn send_artifact(&mut self, artifact: &RawValue, append: bool, last_chunk: bool) {

@@ -1,8 +1,10 @@
 //! `reach job`
 
+mod download;
 mod folder;
 mod show;
 mod submit;
+mod sweep;
 mod transfer;
 
 use std::{path::PathBuf, process::ExitCode, time::Duration};
@@ -127,7 +129,7 @@ impl Action {
                 );
             }
             Self::Get { id, paths, to, force } => {
-                return transfer::download(client, id, &paths, &to.unwrap_or(id.to_string().into()), force, as_json)
+                return download::download(client, id, &paths, &to.unwrap_or(id.to_string().into()), force, as_json)
                     .await;
             }
         }

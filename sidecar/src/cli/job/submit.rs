@@ -15,7 +15,7 @@ use reach_schemas::{
     Size, TaskStatus, strict,
 };
 
-use super::{folder::Folder, show, transfer};
+use super::{folder::Folder, show, sweep, transfer};
 use crate::{
     cli::{
         compute::Compute,
@@ -63,7 +63,7 @@ pub struct Submit {
     /// A variable for the job (repeatable)
     #[arg(short, long, env = "REACH_JOB_ENV", value_name = "NAME=VALUE", value_parser = assignment)]
     env: Vec<(String, String)>,
-    /// One job for each value, or combination of values (repeatable)
+    /// One job for each value, or combination of values. Commas within brackets or quotes do not separate (repeatable)
     #[arg(long, env = "REACH_JOB_SWEEP", value_name = "NAME=A,B", value_parser = assignment)]
     sweep: Vec<(String, String)>,
     /// A Python package to install (repeatable)
@@ -222,8 +222,12 @@ impl Submit {
             words => job.command = Some(Command::Arguments(words.iter().cloned().map(Scalar).collect())),
         }
         job.env.extend(self.env.into_iter().map(|(name, value)| (name, Scalar(value))));
-        let values = |list: String| list.split(',').map(|value| Scalar(value.trim().into())).collect();
-        job.sweep.extend(self.sweep.into_iter().map(|(name, list)| (name, values(list))));
+        // A flag replaces the file's values of its variable, and adds to those of earlier flags.
+        self.sweep.iter().for_each(|(name, _)| drop(job.sweep.remove(name)));
+        for (name, list) in self.sweep {
+            let values = sweep::values(&list).map_err(|cause| anyhow!("--sweep {name}: {cause}"))?;
+            job.sweep.entry(name).or_default().extend(values.into_iter().map(Scalar));
+        }
         job.requirements.extend(self.requirements);
         job.mounts.extend(self.mounts);
         job.secrets.extend(self.secrets);

@@ -11,7 +11,7 @@ use reach_schemas::DeviceId;
 use rustix::process::{getgid, getuid};
 use tokio::process::Command;
 
-use super::{Exit, Run, Sandbox, words};
+use super::{ENVIRONMENT, Environments, Exit, Run, Sandbox, words};
 use crate::{
     digest::digest,
     host::{Plan, files},
@@ -24,6 +24,7 @@ const DEFAULT_MEMORY: u64 = 4 << 30;
 const WORK_INSIDE: &str = "/job/work";
 const OUTPUT_INSIDE: &str = "/job/output";
 const CACHE_INSIDE: &str = "/job/environments";
+const ENVIRONMENT_INSIDE: &str = "/job/environment";
 
 pub struct Docker {
     /// Marks this worker's containers.
@@ -95,7 +96,8 @@ impl Docker {
             // Where NVIDIA's runtime is the default, a CUDA image would otherwise get every card.
             [] => drop(env.insert("NVIDIA_VISIBLE_DEVICES".into(), "void".into())),
             cards => {
-                flags.extend(["--gpus".into(), csv_field("device", DeviceId::list(cards))]);
+                // By UUID: the engine counts all of the host's cards, and a worker under Slurm only its own.
+                flags.extend(["--gpus".into(), csv_field("device", run.card_uuids.join(","))]);
                 // Inside, the cards are counted from 0.
                 env.extend(DeviceId::variables(&Vec::from_iter((0..cards.len() as u32).map(DeviceId::Index))));
             }
@@ -144,16 +146,19 @@ impl Sandbox for Docker {
             if request.network != Some(true) {
                 flags.push("--network=none".into());
             }
+            let environments = Environments { cache: CACHE_INSIDE.into(), own: ENVIRONMENT_INSIDE.into() };
             if !request.requirements.is_empty() {
                 // Installing runs a package's own code, so no sender shares a cache with another.
                 let image = request.image.as_ref().unwrap_or(&run.settings.image);
-                let cache = self
-                    .cache
-                    .join(format!("{:032x}", digest(&[run.job.envelope.sender.name().as_bytes(), image.as_bytes()])));
+                let cache =
+                    self.cache.join(format!("{:032x}", digest(&[run.sender_key().as_bytes(), image.as_bytes()])));
                 files::create_private_folder(&cache)?;
+                std::fs::create_dir_all(run.folder.join(ENVIRONMENT))?;
+                let own = bind(&run.folder.join(ENVIRONMENT), ENVIRONMENT_INSIDE.as_ref(), false);
+                flags.push(own.clone());
                 // A container of its own, which has a network and no mounts.
-                let writable = vec![bind(&cache, CACHE_INSIDE.as_ref(), false)];
-                match self.run_container(run, "install", writable, run.preamble(CACHE_INSIDE, false)).await? {
+                let writable = vec![bind(&cache, CACHE_INSIDE.as_ref(), false), own];
+                match self.run_container(run, "install", writable, run.preamble(&environments, false)).await? {
                     Exit::Code(0) => flags.push(bind(&cache, CACHE_INSIDE.as_ref(), true)),
                     Exit::Code(code) => {
                         return Ok(Exit::NotStarted(code, "`requirements` needs python3 in the image".into()));
@@ -161,7 +166,7 @@ impl Sandbox for Docker {
                     exit => return Ok(exit),
                 }
             }
-            self.run_container(run, "run", flags, run.command(CACHE_INSIDE, false)).await
+            self.run_container(run, "run", flags, run.command(&environments, false)).await
         }
         .boxed()
     }

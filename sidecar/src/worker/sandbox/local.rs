@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, ffi::OsString, path::PathBuf};
 
 use futures_util::{FutureExt, future::BoxFuture};
 
-use super::{Exit, Run, Sandbox, words};
+use super::{ENVIRONMENT, Environments, Exit, Run, Sandbox, words};
 use crate::{
     host::Plan,
     worker::outputs::{OUTPUT, WORK},
@@ -40,8 +40,11 @@ impl Sandbox for Local {
             env.extend(run.env.iter().map(|(name, value)| (name.into(), value.into())));
             env.extend(run.secrets().map(|(name, value)| (name.into(), value.into())));
             env.insert("REACH_OUTPUT_DIR".into(), run.folder.join(OUTPUT).into());
-            let (command, folder) =
-                (words(run.command(&self.cache.to_string_lossy(), true)), Some(run.folder.join(WORK).into()));
+            let environments = Environments {
+                cache: self.cache.join(run.sender_key()).display().to_string(),
+                own: run.folder.join(ENVIRONMENT).display().to_string(),
+            };
+            let (command, folder) = (words(run.command(&environments, true)), Some(run.folder.join(WORK).into()));
             run.supervise(Plan { command, env: env.into_iter().collect(), folder, ..Default::default() }).await
         }
         .boxed()

@@ -24,6 +24,7 @@ use super::{
     settings::{Mount, Settings},
 };
 use crate::{
+    digest::digest,
     host::{Finish, Plan, Streams},
     jobs::{Holder, Job},
 };
@@ -33,9 +34,27 @@ const WITH_REQUIREMENTS: &str = include_str!("with_requirements.py");
 
 const PRELUDE: &str = include_str!("prelude.sh");
 
+/// In a job's folder: its own Python environment.
+pub const ENVIRONMENT: &str = "environment";
+
+/// Where Python environments lie, as the job sees it.
+struct Environments {
+    cache: String,
+    own: String,
+}
+
+/// What goes before a command to ready these mounts and profiles. prelude.sh has the kinds.
+pub fn prelude<'a>(steps: impl IntoIterator<Item = (&'a str, &'a Path)>) -> Vec<String> {
+    let steps: Vec<_> = steps.into_iter().flat_map(|(kind, path)| [kind.into(), path.display().to_string()]).collect();
+    if steps.is_empty() {
+        return steps;
+    }
+    [&["sh", "-c", PRELUDE, PRELUDE].map(String::from)[..], &steps, &["--".into()]].concat()
+}
+
 /// What those scripts exit with when they fail, as `docker run` does. A job can too, so their last words count as well.
 const SETUP_FAILED: i32 = 125;
-const SETUP_FAILURE_LINES: [&str; 2] = ["[reach] setup failed: ", "docker: "];
+pub const SETUP_FAILURE_LINES: [&str; 2] = ["[reach] setup failed: ", "docker: "];
 
 /// One attempt, as a sandbox is given it.
 pub struct Run<'a> {
@@ -106,33 +125,28 @@ impl Run<'_> {
         })
     }
 
-    /// What goes before a command to run it with the job's profile and requirements, which are cached in `cache`.
+    /// Names what is kept for the job's sender alone. An operator who submits under an agent's name is not that agent.
+    fn sender_key(&self) -> String {
+        let sender = &self.job.envelope.sender;
+        format!("{:032x}", digest(&[sender.name().as_bytes(), &[sender.trust as u8]]))
+    }
+
+    /// What goes before a command to run it with the job's profile and requirements.
     /// With `checks_mounts` it also sees to the mounts.
-    fn preamble(&self, cache: &str, checks_mounts: bool) -> Vec<String> {
-        let mounts = self
-            .mounts()
-            .filter(|_| checks_mounts)
-            .map(|(_, mount)| (if mount.is_read_only { "read-only" } else { "mount" }, &*mount.path));
-        let steps = mounts.chain(self.profile().map(|path| ("profile", path)));
-        let mut words: Vec<String> = steps.flat_map(|(kind, path)| [kind.into(), path.display().to_string()]).collect();
-        if !words.is_empty() {
-            words = [&["sh", "-c", PRELUDE, PRELUDE].map(String::from)[..], &words, &["--".into()]].concat();
-        }
+    fn preamble(&self, Environments { cache, own }: &Environments, checks_mounts: bool) -> Vec<String> {
+        let mounts = self.mounts().filter(|_| checks_mounts).map(|(_, mount)| mount.prelude_step());
+        let mut words = prelude(mounts.chain(self.profile().map(|path| ("profile", path))));
         if !self.job.request.requirements.is_empty() {
-            words.extend(
-                ["python3", "-I", "-c", WITH_REQUIREMENTS, cache, &self.job.request.requirements.join("\n")]
-                    .map(String::from),
-            );
+            let requirements = self.job.request.requirements.join("\n");
+            words.extend(["python3", "-I", "-c", WITH_REQUIREMENTS, cache, own, &requirements].map(String::from));
         }
         words
     }
 
-    fn command(&self, cache: &str, checks_mounts: bool) -> Vec<String> {
-        [
-            self.preamble(cache, checks_mounts),
-            self.job.request.command.iter().flat_map(|command| command.words()).collect(),
-        ]
-        .concat()
+    fn command(&self, environments: &Environments, checks_mounts: bool) -> Vec<String> {
+        let mut words = self.preamble(environments, checks_mounts);
+        words.extend(self.job.request.command.iter().flat_map(|command| command.words()));
+        words
     }
 
     async fn exit_of(&self, code: i32) -> Exit {

@@ -89,8 +89,8 @@ stop)
 # Prints the job's files, each ended by a NUL: the size, or - if the job has not written it, then a space and the path.
 list)
     {
-        find output \( -type f -o -type l \) -exec sh "$0" sizes - {} +
-        find work \( -type f -o -type l \) \( -cnewer unpacked -exec sh "$0" sizes - {} + -o -exec printf -- '- %s\0' {} + \)
+        find output -mindepth 1 \( -type f -o -type l -o -empty \) -exec sh "$0" sizes - {} +
+        find work -mindepth 1 \( -type f -o -type l -o -empty \) \( -cnewer unpacked -exec sh "$0" sizes - {} + -o -exec printf -- '- %s\0' {} + \)
     } 2>/dev/null
     true
     ;;

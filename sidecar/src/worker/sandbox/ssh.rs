@@ -6,6 +6,7 @@ use std::{
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     process::Stdio,
+    sync::Arc,
     time::Duration,
 };
 
@@ -23,15 +24,16 @@ use tokio::{
 };
 use tokio_util::io::SyncIoBridge;
 
-use super::{Exit, Run, Sandbox, words};
+use super::{ENVIRONMENT, Environments, Exit, Run, Sandbox, words};
 use crate::{
+    bus::log_retry,
     host::{Plan, Streams},
     jobs::archive,
     retry::Backoff,
     work::blocking,
     worker::{
         claim::{Halt, Signals},
-        gpus,
+        gpus::{self, Found, GpuChoice},
         outputs::{Left, Outputs, WORK, files_in},
         settings::{Server, Settings},
     },
@@ -119,11 +121,14 @@ async fn persist<T, F: Future<Output = Result<T, Failure>>>(
     let (mut backoff, mut enough) = (Backoff::up_to(Duration::from_secs(2)), std::pin::pin!(enough));
     loop {
         match action().await {
-            Err(Failure::Connection(cause)) => tokio::select! {
-                biased;
-                () = &mut enough => return Err(Failure::Connection(cause)),
-                () = sleep(backoff.next_delay()) => {}
-            },
+            Err(Failure::Connection(cause)) => {
+                log_retry("reach an SSH host", &cause);
+                tokio::select! {
+                    biased;
+                    () = &mut enough => return Err(Failure::Connection(cause)),
+                    () = sleep(backoff.next_delay()) => {}
+                }
+            }
             outcome => return outcome,
         }
     }
@@ -188,7 +193,7 @@ impl Ssh {
         Ok(self.ask(&format!("for run in {}/*/run-*; do {each}; done", self.root), &[]).await.map(drop)?)
     }
 
-    pub async fn detect(&self) -> anyhow::Result<Vec<Gpu>> {
+    pub async fn detect(&self) -> anyhow::Result<Found> {
         let unstopped: String = self.unstopped.lock().iter().map(|stop| format!("({stop})\n")).collect();
         let locks = format!("{}/{}*", quote(&self.lock_folder), gpus::LOCK_PREFIX);
         let held = format!(
@@ -197,16 +202,28 @@ impl Ssh {
         let printed = self.ask("exec sh -s", [&unstopped, gpus::DETECT, &held].concat().as_bytes()).await?;
         self.unstopped.lock().retain(|stop| !unstopped.contains(stop));
         let printed = String::from_utf8_lossy(&printed);
-        let mut cards = gpus::parse(&printed, self.server.gpus.as_deref());
+        let mut found = gpus::parse(&printed, &self.server.gpus.clone().map(GpuChoice::Named).unwrap_or_default());
         let is_locked = |card: &&mut Gpu| printed.lines().any(|line| line.ends_with(&gpus::lock_name(&card.uuid)));
-        cards.iter_mut().filter(is_locked).for_each(|card| card.state = GpuState::InUse);
-        Ok(cards)
+        found.cards.iter_mut().filter(is_locked).for_each(|card| card.state = GpuState::InUse);
+        Ok(found)
+    }
+
+    /// Runs a command in this worker's folder there. The error has what it printed, if it ran and failed.
+    pub async fn check(&self, command: &[String]) -> Result<(), String> {
+        let command: Vec<_> = command.iter().map(|word| quote(word)).collect();
+        let script =
+            format!("{{ (umask 077; mkdir -p {0}) && cd {0} && {1}; }} >&2 || exit 1", self.root, command.join(" "));
+        match self.ask(&script, &[]).await {
+            Err(Failure::Remote(said)) => Err(said),
+            // That a host is away shows in its readings.
+            _ => Ok(()),
+        }
     }
 
     async fn upload(&self, run: &Run<'_>) -> Result<(), Failure> {
         let folder = format!("{}/{}", self.root, run.job.id);
         let fresh = format!(
-            "(umask 077; mkdir -p {folder}) && cd {folder} && mkdir -p output && {{ chmod -R u+w work; rm -rf work; }} 2>/dev/null"
+            "(umask 077; mkdir -p {folder}) && cd {folder} && mkdir -p output && {{ chmod -R u+w work; rm -rf work {ENVIRONMENT}; }} 2>/dev/null"
         );
         let mut ssh = self.spawn(&format!("{fresh} && tar -xof - && touch unpacked"))?;
         let (input, work) = (ssh.stdin.take().map(SyncIoBridge::new), run.folder.join(WORK));
@@ -229,7 +246,11 @@ impl Ssh {
         let variables = run.env.iter().map(|(name, value)| (name.as_str(), value.as_str())).chain(run.secrets());
         let mut script = String::from("export REACH_OUTPUT_DIR=\"$PWD/output\"\ncd work || exit\n");
         script.extend(variables.map(|(name, value)| format!("export {name}={}\n", quote(value))));
-        let command: Vec<_> = run.command("../../../environments", true).iter().map(|word| quote(word)).collect();
+        let places = Environments {
+            cache: format!("../../../environments/{}", run.sender_key()),
+            own: format!("../{ENVIRONMENT}"),
+        };
+        let command: Vec<_> = run.command(&places, true).iter().map(|word| quote(word)).collect();
         format!("{script}exec {}\n# end", command.join(" "))
     }
 
@@ -351,8 +372,13 @@ impl Sandbox for Ssh {
             };
             let there: HashMap<_, _> = listed.split(|byte| *byte == 0).filter_map(parse).collect();
             // What the job has deleted there must not come back from the copy here.
-            let deleted = files_in(folder, WORK).filter(|(path, _)| !there.contains_key(path));
-            deleted.for_each(|(path, _)| _ = std::fs::remove_file(folder.join(path)));
+            let (there, copy) = (Arc::new(there), folder.to_owned());
+            let remaining = there.clone();
+            blocking(move || {
+                let deleted = files_in(&copy, WORK).filter(|(path, _)| !remaining.contains_key(path));
+                deleted.for_each(|(path, _)| _ = std::fs::remove_file(copy.join(path)));
+            })
+            .await;
             let files = || there.iter().filter_map(|(path, size)| Some((path.clone(), (*size)?)));
             let wanted = files().filter(|(path, _)| outputs.wants(path));
             let (small, mut staying): (Vec<_>, Vec<_>) = wanted.partition(|(_, size)| *size <= LARGEST_FILE);
