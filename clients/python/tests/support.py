@@ -32,6 +32,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def fill(folder, files):
+    for path, text in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_text(text)
+    return folder
+
+
 def until(fact):
     deadline = time.monotonic() + PATIENCE
     while True:

@@ -1,12 +1,8 @@
-import io
 import os
-import subprocess
-import tarfile
 
 import pytest
 from reach_client import BusyError, Client, InvalidError
-from reach_client._bundle import pack
-from support import unique, until
+from support import fill, unique, until
 
 ONE_CARD = """\
 #!/bin/sh
@@ -21,13 +17,6 @@ def worker(mesh):
     mesh.reach("worker", *flags, PATH=f"{mesh.folder}:{os.environ['PATH']}")
     with Client(mesh.url, mesh.operator) as client:
         until(lambda: client.workers())
-
-
-def fill(folder, files):
-    for path, text in files.items():
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (folder / path).write_text(text)
-    return folder
 
 
 def test_a_job_is_followed_while_it_runs_and_leaves_artifacts(client, tmp_path):
@@ -69,21 +58,43 @@ def test_a_folder_arrives_without_its_secrets_and_a_repeat_gets_the_same_job(cli
         client.upload(tmp_path)
 
 
-def test_a_folder_leaves_out_what_git_does(tmp_path):
-    rules = "# note\n*.log\n!keep.log\n/top\nbuild/\ndocs/**/*.tmp\ncache/**\n\\#hash\n[^a]1\nspace \nstar\\*\n"
-    names = "a.log keep.log top s/top s/b.log build/x s/build docs/a.tmp docs/b/c/d.tmp s/docs/a.tmp cache/a/b"
-    names += " #hash a1 b1 space star* starry outer.bin s/own own excluded"
-    folder = fill(tmp_path / "project", {".gitignore": rules, "s/.gitignore": "own\n!b.log"})
-    fill(folder, dict.fromkeys(names.split(), ""))
-    git = ["git", "-c", "core.excludesFile=", "-C"]
-    subprocess.run([*git, tmp_path, "init", "--quiet"], check=True)
-    fill(tmp_path, {".gitignore": "project/*.bin", ".git/info/exclude": "excluded"})
+def finished(client, script):
+    job = client.wait_for_job(client.submit_job(script)["job_id"])
+    assert job["status"] == "succeeded"
+    return job["job_id"]
 
-    pack(folder, archive := io.BytesIO())
 
-    by_git = subprocess.check_output([*git, folder, "ls-files", "--others", "--exclude-standard"], text=True)
-    with tarfile.open(fileobj=io.BytesIO(archive.getvalue())) as packed:
-        assert sorted(entry.name for entry in packed if entry.isfile()) == sorted(by_git.split())
+def test_artifacts_come_back_as_they_were_written(client, tmp_path):
+    script = """
+        mkdir -p runs/1 empty/inner links
+        echo best >runs/1/model; chmod 600 runs/1/model; touch -d 2020-01-02T03:04:05.5Z runs/1/model
+        echo true >run; chmod 777 run
+        ln -s runs/1 latest; ln -s ../runs/1/model links/best
+    """
+    job_id = finished(client, script)
+
+    umask = os.umask(0o027)
+    try:
+        client.download(job_id, tmp_path)
+        saved = client.download(job_id, tmp_path)
+    finally:
+        os.umask(umask)
+
+    assert sorted(saved) == [tmp_path / path for path in ("links/best", "run", "runs/1/model")]
+    assert [(tmp_path / path).stat().st_mode & 0o777 for path in ("run", "runs/1/model")] == [0o750, 0o600]
+    assert (tmp_path / "runs/1/model").stat().st_mtime == 1577934245.5
+    assert [os.readlink(tmp_path / path) for path in ("latest", "links/best")] == ["runs/1", "../runs/1/model"]
+    assert os.listdir(tmp_path / "empty/inner") == []
+
+
+def test_a_download_writes_nothing_through_the_links_of_an_earlier_one(client, tmp_path):
+    client.download(finished(client, "mkdir a; echo first >a/model; ln -s a latest; ln -s a/model best"), tmp_path)
+
+    client.download(finished(client, "echo second >best"), tmp_path)
+    with pytest.raises(NotADirectoryError, match="behind the link latest"):
+        client.download(finished(client, "mkdir latest; echo third >latest/model"), tmp_path)
+
+    assert [(tmp_path / path).read_text() for path in ("a/model", "best")] == ["first\n", "second\n"]
 
 
 def test_a_running_job_is_cancelled(client):

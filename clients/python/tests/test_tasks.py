@@ -1,4 +1,6 @@
 import asyncio
+import json
+import os
 import queue
 import threading
 
@@ -72,3 +74,31 @@ def test_a_callback_reaches_the_agent_that_asked(mesh, operator, offer, start):
 
     settled = results.get(timeout=PATIENCE)
     assert (settled["task_id"], settled["reply"]) == (task["task_id"], 10**30)
+
+
+def test_events_keep_every_character_and_only_a_newline_ends_a_line(client, offer):
+    text = "é \u2028 \u2029 \x85 \r \U0001f600"
+
+    def speak():
+        yield json.dumps(text, ensure_ascii=False) + "\n"
+
+    name = offer(speak, "application/x-ndjson")
+    events = list(client.events(client.submit(name)["task_id"]))
+
+    assert json.loads(b"".join(event["data"] for event in events if event["type"] == "output")) == text
+    assert events[-1]["reply"] == text
+    assert list(client.stream(name)) == client.call_raw(name).value() == [text]
+
+
+def test_a_key_that_looks_like_the_sidecars_own_is_a_key(client, offer):
+    runs = []
+    name = offer(lambda: runs.append(current_call().idempotency_key))
+    key = f"reach:{os.urandom(16).hex()}"
+
+    task_ids = {
+        client.route(name, request_id=key)["task_id"],
+        client.call_raw(name, request_id=key).task_id,
+        client.submit(name, request_id=key)["task_id"],
+    }
+
+    assert (len(task_ids), len(runs)) == (1, 1)

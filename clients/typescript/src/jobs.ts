@@ -1,11 +1,8 @@
 /** Jobs, their logs and files, and GPUs. */
 
-import { createWriteStream } from "node:fs";
-import { mkdir } from "node:fs/promises";
-import { dirname, join, relative, sep } from "node:path";
-import { pipeline } from "node:stream/promises";
 import { collect, encode, texts } from "./body.js";
-import { entriesOf } from "./folder.js";
+import { Destination } from "./download.js";
+import { readFolder } from "./folder.js";
 import { fetchAcrossRestarts, KeyedOutage, keyOf, Outage } from "./outage.js";
 import { type Answer, route, type Sidecar } from "./sidecar.js";
 import { tar } from "./tar.js";
@@ -14,6 +11,7 @@ import type {
   Allocation,
   AllocationFields,
   Artifact,
+  Artifacts,
   Filters,
   Gpu,
   Job,
@@ -48,8 +46,8 @@ export class Jobs {
 
   /** Sends a folder once for many jobs, and returns the id for their `bundle`. */
   async upload(dir: string, { signal }: Abortable = {}): Promise<string> {
-    const entries = await entriesOf(dir);
-    const request = { method: "POST", path: "/v1/bundles", body: () => tar(dir, entries), signal } as const;
+    const folder = await readFolder(dir);
+    const request = { method: "POST", path: "/v1/bundles", body: () => tar(folder), signal } as const;
     return (await fetchAcrossRestarts<{ bundle_id: string }>(this.sidecar(), request)).bundle_id;
   }
 
@@ -88,7 +86,7 @@ export class Jobs {
   }
 
   async artifacts(id: string, options: Abortable = {}): Promise<Artifact[]> {
-    return (await this.#get<{ artifacts: Artifact[] }>(route`/v1/jobs/${id}/artifacts`, options)).artifacts;
+    return (await this.#get<Artifacts>(route`/v1/jobs/${id}/artifacts`, options)).artifacts;
   }
 
   artifact(id: string, path: string, options: Abortable = {}): Promise<Buffer> {
@@ -97,13 +95,23 @@ export class Jobs {
 
   /** Saves the stored artifacts under `dir`, over any files of the same names, and returns them. */
   async download(id: string, dir: string, options: Abortable = {}): Promise<Artifact[]> {
-    const stored = (await this.artifacts(id, options)).filter(({ left_at }) => !left_at);
-    for (const { path } of stored) {
-      const file = join(dir, path);
-      if (relative(dir, file).split(sep)[0] === "..") throw new Error(`The artifact ${path} leads out of ${dir}.`);
-      await mkdir(dirname(file), { recursive: true });
-      await this.#readArtifact(id, path, options, (chunks) => pipeline(chunks, createWriteStream(file)));
+    const destination = new Destination(dir);
+    const { artifacts, folders = [] } = await this.#get<Artifacts>(route`/v1/jobs/${id}/artifacts`, options);
+    const stored = artifacts.filter(({ left_at }) => !left_at);
+    const paths = new Set(stored.map(({ path }) => path));
+    const links = new Map<string, string>();
+    for (const artifact of stored) {
+      const { path, link_to } = artifact;
+      // A link whose target was not stored becomes a copy of it.
+      if (link_to && paths.has(link_to)) links.set(path, link_to);
+      else await this.#readArtifact(id, path, options, (chunks) => destination.save(artifact, chunks));
     }
+    for (const { path, link_to } of folders) {
+      if (link_to) links.set(path, link_to);
+      else await destination.makeFolder(path);
+    }
+    // Links come last, so that nothing is written through one.
+    for (const [path, target] of links) await destination.makeLink(path, target);
     return stored;
   }
 
@@ -117,8 +125,11 @@ export class Jobs {
 
   #readArtifact<T>(id: string, name: string, { signal }: Abortable, read: (chunks: Answer["chunks"]) => Promise<T>) {
     const [sidecar, path] = [this.sidecar(), route`/v1/jobs/${id}/artifacts/${name}`];
-    const attempt = async () => read((await sidecar.send({ method: "GET", path, signal })).chunks);
-    return new Outage(sidecar, signal).repeat(attempt);
+    // It is asked for only once it is read, so a reader that cannot start leaves no answer hanging.
+    async function* chunks(): Stream<Buffer> {
+      yield* (await sidecar.send({ method: "GET", path, signal })).chunks;
+    }
+    return new Outage(sidecar, signal).repeat(() => read(chunks()));
   }
 
   #get<T>(path: string, { signal }: Abortable): Promise<T> {

@@ -1,67 +1,111 @@
-/** Writes GNU tar. Times and owners are fixed, so that a repeated job is known by its bundle's bytes. */
+/** GNU tar, byte for byte as `reach job submit` writes it, since a repeated job is known by its bundle's bytes. */
 
 import { createReadStream } from "node:fs";
 import { lstat, readlink } from "node:fs/promises";
 import { join } from "node:path";
+import type { Folder } from "./folder.js";
+import { bytesOf, type Raw, toRaw } from "./raw.js";
 import type { Stream } from "./types.js";
 
 const BLOCK = 512;
 const NAME_LENGTH = 100;
-/** Some tools, such as zip, refuse times before 1980. */
-const FIXED_TIME = Date.UTC(2000, 0) / 1000;
+const FIXED_TIME = 1153704088;
 const KIND = { file: "0", link: "2", folder: "5", longTarget: "K", longName: "L" };
 
-export async function* tar(root: string, entries: string[]): Stream<Uint8Array> {
+interface Entry {
+  kind: string;
+  name: Raw;
+  mode: number;
+  size?: number;
+  target?: Raw;
+}
+
+export async function* tar({ root, entries }: Folder): Stream<Uint8Array> {
   for (const name of entries) {
-    const path = join(root, name);
+    const path = bytesOf(join(root, name));
     const stats = await lstat(path);
-    if (stats.isDirectory()) yield headers(KIND.folder, name, 0o755);
-    else if (stats.isSymbolicLink()) yield headers(KIND.link, name, 0o777, 0, await readlink(path));
-    else {
-      yield headers(KIND.file, name, stats.mode & 0o100 ? 0o755 : 0o644, stats.size);
+    const mode = stats.isDirectory() || stats.mode & 0o100 ? 0o755 : 0o644;
+    if (stats.isDirectory()) {
+      yield headers({ kind: KIND.folder, name, mode });
+    } else if (stats.isSymbolicLink()) {
+      yield headers({ kind: KIND.link, name, mode, target: await readlink(path, "latin1") });
+    } else {
+      yield headers({ kind: KIND.file, name, mode, size: stats.size });
       if (stats.size > 0) yield* contents(path, stats.size);
     }
   }
   yield Buffer.alloc(2 * BLOCK);
 }
 
-async function* contents(path: string, size: number): Stream<Uint8Array> {
+async function* contents(path: Buffer, size: number): Stream<Uint8Array> {
   const file = createReadStream(path, { end: size - 1 });
   yield* file;
   if (file.bytesRead < size) throw new Error(`${path} shrank while it was being sent.`);
   yield padding(size);
 }
 
-function headers(kind: string, name: string, mode: number, size = 0, target = ""): Buffer {
-  const long = [...overflow(KIND.longName, name), ...overflow(KIND.longTarget, target)];
-  return Buffer.concat([...long, header(kind, name, mode, size, target)]);
+/** What does not fit its field goes ahead as an entry of its own. */
+function headers(entry: Entry): Buffer {
+  const ahead = [];
+  let name = entry.name;
+  if (name.length > NAME_LENGTH) {
+    ahead.push(overflow(KIND.longName, name));
+    name = shortenedName(name);
+  }
+  const givenTarget = entry.target ?? "";
+  let target = plainTarget(givenTarget);
+  if (target.length > NAME_LENGTH) {
+    ahead.push(overflow(KIND.longTarget, givenTarget));
+    target = wholeParts(target);
+  }
+  return Buffer.concat([...ahead, header({ ...entry, name, target }, FIXED_TIME, octal(0, 7))]);
 }
 
-/** A name that does not fit its field goes ahead as an entry of its own. */
-function overflow(kind: string, name: string): Buffer[] {
-  const bytes = Buffer.from(`${name}\0`);
-  if (bytes.length <= NAME_LENGTH) return [];
-  return [header(kind, "././@LongLink", 0o644, bytes.length, ""), bytes, padding(bytes.length)];
+function overflow(kind: string, text: Raw): Buffer {
+  const size = text.length + 1;
+  const entry = { kind, name: "././@LongLink", mode: 0o644, size };
+  return Buffer.concat([header(entry, 0, ""), bytesOf(`${text}\0`), padding(size)]);
 }
 
-function header(kind: string, name: string, mode: number, size: number, target: string): Buffer {
+/** It ends with a whole character, and is laid over the parts that fit. */
+function shortenedName(name: Raw): Raw {
+  let start = name.slice(0, NAME_LENGTH);
+  while (toRaw(bytesOf(start).toString()) !== start) start = start.slice(0, -1);
+  start = `${start.replace(/\/\.$/, "")}\0`;
+  return start + wholeParts(name).slice(start.length);
+}
+
+/** As many as fit the field, with the slash after them. */
+function wholeParts(path: Raw): Raw {
+  return path.slice(0, path.lastIndexOf("/", NAME_LENGTH) + 1);
+}
+
+function plainTarget(target: Raw): Raw {
+  const parts = target.split("/").filter((part, index) => index === 0 || (part !== "" && part !== "."));
+  return parts.join("/") + (target.endsWith("/") ? "/" : "");
+}
+
+function header({ kind, name, mode, size = 0, target = "" }: Entry, time: number, device: string): Buffer {
   const block = Buffer.alloc(BLOCK);
-  const octal = (value: number, offset: number, digits: number) =>
-    block.write(`${value.toString(8).padStart(digits, "0")}\0`, offset);
-  const [owner, group, time] = [0, 0, FIXED_TIME];
-  block.write(name, 0, NAME_LENGTH);
-  octal(mode, 100, 7);
-  octal(owner, 108, 7);
-  octal(group, 116, 7);
-  octal(size, 124, 11);
-  octal(time, 136, 11);
+  const [owner, group] = [0, 0];
+  block.write(name, 0, NAME_LENGTH, "latin1");
+  block.write(octal(mode, 7), 100);
+  block.write(octal(owner, 7), 108);
+  block.write(octal(group, 7), 116);
+  block.write(octal(size, 11), 124);
+  block.write(octal(time, 11), 136);
   block.write(kind, 156);
-  block.write(target, 157, NAME_LENGTH);
+  block.write(target, 157, NAME_LENGTH, "latin1");
   block.write("ustar  ", 257);
+  block.write(device + device, 329);
   // The checksum counts its own field as spaces.
   const checksum = block.fill(" ", 148, 156).reduce((sum, byte) => sum + byte, 0);
-  octal(checksum, 148, 6);
+  block.write(octal(checksum, 7), 148);
   return block;
+}
+
+function octal(value: number, digits: number): string {
+  return `${value.toString(8).padStart(digits, "0")}\0`;
 }
 
 function padding(size: number): Buffer {

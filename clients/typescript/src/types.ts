@@ -186,6 +186,17 @@ export interface Artifact {
   path: string;
   size: number;
   left_at?: string;
+  /** Its permission bits. */
+  mode?: number;
+  modified_at?: string;
+  /** For a link to another artifact: that one's `path`. */
+  link_to?: string;
+}
+
+export interface Artifacts {
+  artifacts: Artifact[];
+  /** The empty folders, and the links to folders, that the job has made. */
+  folders?: { path: string; link_to?: string }[];
 }
 
 export interface Gpu {

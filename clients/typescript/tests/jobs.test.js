@@ -1,7 +1,7 @@
 import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
 import { randomBytes } from "node:crypto";
-import { mkdirSync, readFileSync, symlinkSync, utimesSync } from "node:fs";
+import { mkdirSync, readdirSync, readFileSync, readlinkSync, statSync, symlinkSync, utimesSync } from "node:fs";
 import { BusyError, ForbiddenError, InvalidError } from "reach-client";
 import { all, fails, gate, until, withMesh } from "./mesh.js";
 
@@ -24,7 +24,7 @@ await withMesh("jobs", (mesh, test) => {
     assert.deepEqual([status, exit_code, await logOf(job)], ["failed", 3, "héllo you\n"]);
     assert.deepEqual(await all(jobs.logsRaw(job.job_id, { tail: 4 })), [Buffer.from("you\n")]);
     assert.deepEqual(await jobs.artifact(job.job_id, "out/a b%.bin"), Buffer.from([0xff]));
-    assert.deepEqual(await jobs.download(job.job_id, mesh.path("saved")), [{ path: "out/a b%.bin", size: 1 }]);
+    assert.deepEqual(await jobs.download(job.job_id, mesh.path("saved")), await jobs.artifacts(job.job_id));
     assert.deepEqual(readFileSync(mesh.path("saved/out/a b%.bin")), Buffer.from([0xff]));
     await fails(jobs.artifact(job.job_id, "missing"), InvalidError, { code: "not_found" });
     await fails(mesh.client.jobs.submit({ command: "true" }), ForbiddenError, { code: "token_required" });
@@ -50,6 +50,39 @@ await withMesh("jobs", (mesh, test) => {
     symlinkSync("../../outside", mesh.path("project/escape"));
     await fails(jobs.submit({ command: "true", dir: fields.dir }), InvalidError);
     await fails(jobs.submit({ command: "true", dir: mesh.path("missing") }), Error, { code: "ENOENT" });
+  });
+
+  async function download(command, folder) {
+    const { job_id, status } = await jobs.wait((await jobs.submit({ command })).job_id);
+    assert.equal(status, "succeeded");
+    return jobs.download(job_id, mesh.path(folder));
+  }
+
+  test("artifacts come back as they were written", async (context) => {
+    const script = `
+      mkdir -p runs/1 empty/inner links
+      echo best >runs/1/model; chmod 600 runs/1/model; touch -d 2020-01-02T03:04:05.5Z runs/1/model
+      echo true >run; chmod 777 run
+      ln -s runs/1 latest; ln -s ../runs/1/model links/best`;
+    const umask = process.umask(0o027);
+    context.after(() => process.umask(umask));
+    await download(script, "exact");
+    const saved = await download(script, "exact");
+
+    const at = (path) => mesh.path(`exact/${path}`);
+    assert.deepEqual(saved.map(({ path }) => path).sort(), ["links/best", "run", "runs/1/model"]);
+    assert.deepEqual(["run", "runs/1/model"].map((path) => statSync(at(path)).mode & 0o777), [0o750, 0o600]);
+    assert.equal(statSync(at("runs/1/model")).mtime.toISOString(), "2020-01-02T03:04:05.500Z");
+    assert.deepEqual(["latest", "links/best"].map((path) => readlinkSync(at(path))), ["runs/1", "../runs/1/model"]);
+    assert.deepEqual(readdirSync(at("empty/inner")), []);
+  });
+
+  test("a download writes nothing through the links of an earlier one", async () => {
+    await download("mkdir a; echo first >a/model; ln -s a latest; ln -s a/model best", "again");
+    await download("echo second >best", "again");
+    await assert.rejects(download("mkdir latest; echo third >latest/model", "again"), /behind the link latest/);
+    const texts = ["a/model", "best"].map((path) => readFileSync(mesh.path(`again/${path}`), "utf8"));
+    assert.deepEqual(texts, ["first\n", "second\n"]);
   });
 
   test("a running job is cancelled", async () => {

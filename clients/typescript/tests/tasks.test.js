@@ -69,6 +69,28 @@ await withMesh("tasks", (mesh, test) => {
     assert.deepEqual([task.task_id, task.status, task.reply, sender], [task_id, "succeeded", 2, "warming"]);
   });
 
+  test("events keep every character, and only a newline ends a line", async () => {
+    const text = "é \u2028 \u2029 \x85 \r 😀";
+    await mesh.agent("speaker", {
+      async *speak() {
+        yield text;
+      },
+    });
+    const events = await all(tasks.events((await tasks.submit("speak")).task_id));
+    const output = events.filter(({ event }) => event === "output").map(({ data }) => data);
+    assert.deepEqual([JSON.parse(output.join("")), events.at(-1).task.reply], [text, text]);
+    assert.deepEqual(await all(mesh.client.stream("speak")), [text]);
+  });
+
+  test("a key that looks like the sidecar's own is a key", async () => {
+    let runs = 0;
+    await mesh.agent("tally", { tally: () => ++runs });
+    const options = { request_id: `reach:${"0123456789abcdef".repeat(2)}` };
+    const first = await mesh.client.callRaw("tally", {}, options);
+    const repeat = await tasks.submit("tally", {}, options);
+    assert.deepEqual([repeat.task_id, runs], [first.task_id, 1]);
+  });
+
   test("a list goes through every page", async () => {
     await mesh.agent("quick", { quick: () => 1 });
     const submit = () => mesh.operator.callRaw("quick", {}, { sender: "lister" });

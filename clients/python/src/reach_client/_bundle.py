@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from ._ignore import Rule, is_ignored, rules_above, rules_in
+from . import _tar
+from ._ignore import Rules
 
 # Settings files hold the keys to people's models and servers.
 _NEVER_SENT = (".git", ".agent-reach", ".openags")
@@ -20,31 +20,22 @@ def _data_folder() -> Path:
     return Path(os.environ.get("REACH_DATA_DIR") or Path(shared, "agent-reach")).resolve()
 
 
-def _walk(folder: Path, inherited: list[Rule], data_folder: Path) -> Iterator[Path]:
-    rules = inherited + rules_in(folder / ".gitignore", folder)
-    for path in sorted(folder.iterdir()):
-        is_folder = path.is_dir() and not path.is_symlink()
-        if path.name in _NEVER_SENT or path == data_folder or is_ignored(path, is_folder, rules):
+def _walk(folder: Path, outer: Rules, data_folder: Path) -> Iterator[Path]:
+    rules = outer.inside(folder)
+    for name in sorted(os.listdir(folder), key=os.fsencode):
+        path = folder / name
+        is_link = path.is_symlink()
+        is_folder = not is_link and path.is_dir()
+        if name in _NEVER_SENT or path == data_folder or rules.ignore(path, is_folder):
             continue
-        if is_folder or path.is_file() or path.is_symlink():
+        if is_link or is_folder or path.is_file():
             yield path
         if is_folder:
             yield from _walk(path, rules, data_folder)
 
 
-def _normalized(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-    """The same files always make the same bytes, by which a repeated submission is known."""
-    entry.mode = 0o755 if entry.isdir() or entry.mode & 0o100 else 0o644
-    # A zip file, and so a wheel that the job builds, cannot hold a time before 1980.
-    entry.mtime = 1_000_000_000
-    entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "", ""
-    return entry
-
-
 def pack(folder: Path, into: IO[bytes]) -> None:
     root = folder.resolve()
-    with tarfile.open(fileobj=into, mode="w", format=tarfile.GNU_FORMAT) as archive:
-        for path in _walk(root, rules_above(root), _data_folder()):
-            # Following a hard link sends it as a file of its own. A symbolic link is never followed.
-            archive.dereference = not path.is_symlink()
-            archive.add(path, path.relative_to(root).as_posix(), recursive=False, filter=_normalized)
+    for path in _walk(root, Rules.above(root), _data_folder()):
+        _tar.append(into, path, os.fsencode(path.relative_to(root).as_posix()))
+    into.write(_tar.END)

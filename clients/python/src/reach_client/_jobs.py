@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import quote
 
 from . import _bundle, _json
+from ._download import Destination
 from ._session import SILENCE, Request, keyed, segment
 from ._work import WorkSession
-from .errors import InternalError, ReachError
-from .types import Allocation, Artifact, Duration, Job, JobOptions, Placement, Status
+from .errors import ReachError
+from .types import Allocation, Artifact, ArtifactFolder, Duration, Job, JobOptions, Placement, Status
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -34,7 +35,7 @@ def _artifact_request(job_id: str, path: str) -> Request:
 
 class Jobs(WorkSession):
     async def upload(self, folder: str | os.PathLike[str]) -> str:
-        """Sends a folder without what its `.gitignore` files name, and returns an id for the `bundle` of jobs."""
+        """Sends a folder without what Git's ignore files name, and returns an id for the `bundle` of jobs."""
         with tempfile.TemporaryFile() as archive:
             await self._runtime.offload(lambda: _bundle.pack(Path(folder), archive))
             return str((await self._fetch(Request("POST", "/v1/bundles", file=archive)))["bundle_id"])
@@ -91,7 +92,10 @@ class Jobs(WorkSession):
 
     async def artifacts(self, job_id: str) -> list[Artifact]:
         """The files that a settled job has left."""
-        return cast("list[Artifact]", (await self._fetch(Request("GET", f"{_path(job_id)}/artifacts")))["artifacts"])
+        return cast("list[Artifact]", (await self._listing(job_id))["artifacts"])
+
+    async def _listing(self, job_id: str) -> Any:
+        return await self._fetch(Request("GET", f"{_path(job_id)}/artifacts"))
 
     async def artifact(self, job_id: str, path: str) -> bytes:
         """One artifact, in memory."""
@@ -104,28 +108,32 @@ class Jobs(WorkSession):
 
     async def download(self, job_id: str, folder: str | os.PathLike[str]) -> list[Path]:
         """Saves all stored artifacts under `folder`, replacing files of the same names, and returns their paths."""
-        root, saved = Path(folder).resolve(), []
-        for artifact in await self.artifacts(job_id):
-            if artifact.get("left_at"):
-                continue
-            path = (root / artifact["path"]).resolve()
-            if root not in path.parents:
-                raise InternalError.because("bad_answer", f"The artifact {artifact['path']!r} leads out of {root}.")
-            await self._persist(functools.partial(self._save, _artifact_request(job_id, artifact["path"]), path))
-            saved.append(path)
-        return saved
+        destination = Destination(folder)
+        listing = await self._listing(job_id)
+        stored: dict[str, Artifact] = {each["path"]: each for each in listing["artifacts"] if not each.get("left_at")}
+        folders: list[ArtifactFolder] = listing.get("folders", [])
+        links = {}
+        for path, artifact in stored.items():
+            # A link whose target was not stored becomes a copy of it.
+            if artifact.get("link_to") in stored:
+                links[path] = artifact["link_to"]
+            else:
+                await self._persist(functools.partial(self._save, job_id, artifact, destination))
+        for entry in folders:
+            if "link_to" in entry:
+                links[entry["path"]] = entry["link_to"]
+            else:
+                destination.make_folder(entry["path"])
+        # Links come last, so that nothing is written through one.
+        for path, target in links.items():
+            destination.make_link(path, target)
+        return [destination.path_of(path) for path in stored]
 
-    async def _save(self, request: Request, path: Path) -> None:
-        """The file gets its name only once it is whole."""
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".reach-{os.urandom(8).hex()}")
-        try:
-            with partial.open("wb") as file, await self._open(request) as exchange:
-                while piece := await exchange.response.read():
-                    await self._runtime.offload(functools.partial(file.write, piece))
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    async def _save(self, job_id: str, artifact: Artifact, destination: Destination) -> None:
+        request = _artifact_request(job_id, artifact["path"])
+        with destination.writing(artifact) as file, await self._open(request) as exchange:
+            while piece := await exchange.response.read():
+                await self._runtime.offload(functools.partial(file.write, piece))
 
     async def workers(self) -> list[dict[str, Any]]:
         """The live workers."""

@@ -24,6 +24,8 @@ class Keyed(TypedDict, total=False):
 
 class CallOptions(Keyed, total=False):
     target: str
+    providers: Sequence[str]
+    """Limits a call by capability to these agent ids, or prefixes such as "team-*"."""
     timeout: float
     sender: str
     trace_id: str
@@ -185,6 +187,16 @@ class Artifact(TypedDict):
     path: str
     size: int
     left_at: NotRequired[str | None]
+    mode: NotRequired[int]
+    modified_at: NotRequired[str]
+    link_to: NotRequired[str]
+
+
+class ArtifactFolder(TypedDict):
+    """An empty folder that a job has made, or a link to a folder."""
+
+    path: str
+    link_to: NotRequired[str]
 
 
 class Allocation(TypedDict):
