@@ -34,12 +34,33 @@ x-sidecar: &sidecar
   # Longer than the sidecar's own --shutdown-timeout.
   stop_grace_period: 40s
 
-# An agent has its own token and nothing else. It listens on loopback, where only its sidecar can reach it.
+# It adds the agent's secret to the manifest, and so sends it with each call.
+x-agent-sidecar: &agent-sidecar
+  <<: *sidecar
+  entrypoint:
+    - sh
+    - -ec
+    - |
+      umask 077
+      secret=$$(cat /token/secret)
+      sed "s/^agent:.*/&\\n  secret: $$secret/" /agent/manifest.yaml >/tmp/manifest.yaml
+      exec reach "$$@"
+    - reach
+  command: [up, --require-token, --manifest, /tmp/manifest.yaml, --agent-url, "http://127.0.0.1:8000/", --token-dir, /token]
+
+# An agent has its own token and secret, and nothing else. It listens on loopback, where only its sidecar can reach it.
 x-agent: &agent
   <<: *locked-down
   image: ${PYTHON_IMAGE:-python:3.12-slim}
   init: true
-  command: [sh, -ec, 'REACH_TOKEN=$$(cat /token/*.token); export REACH_TOKEN; exec python3 /agent/agent.py']
+  command:
+    - sh
+    - -ec
+    - |
+      REACH_TOKEN=$$(cat /token/*.token)
+      REACH_AGENT_SECRET=$$(cat /token/secret)
+      export REACH_TOKEN REACH_AGENT_SECRET
+      exec python3 /agent/agent.py
   environment: {PORT: "8000", REACH_URL: "http://127.0.0.1:9501"}
   # Healthy once its sidecar has seen it answer. A sidecar that restarts gets a new network namespace, so an agent
   # that finds none beside it ends itself, to be restarted in that one.
@@ -87,9 +108,7 @@ services:
       report-writer: {condition: service_healthy}
 
   statistician-sidecar:
-    <<: *sidecar
-    command: &beside-an-agent
-      [up, --require-token, --manifest, /agent/manifest.yaml, --agent-url, "http://127.0.0.1:8000/", --token-dir, /token]
+    <<: *agent-sidecar
     volumes: ["credentials:/credentials:ro", "../examples/statistician:/agent:ro", "statistician-token:/token"]
 
   statistician:
@@ -100,8 +119,7 @@ services:
       statistician-sidecar: {condition: service_healthy}
 
   report-writer-sidecar:
-    <<: *sidecar
-    command: *beside-an-agent
+    <<: *agent-sidecar
     volumes: ["credentials:/credentials:ro", "../examples/report_writer:/agent:ro", "report-writer-token:/token"]
 
   report-writer:

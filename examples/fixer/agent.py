@@ -5,6 +5,7 @@ reach run examples/fixer/manifest.yaml -- python3 examples/fixer/agent.py
 reach worker --allow experiment-fixer
 """
 
+import hmac
 import json
 import os
 import sys
@@ -20,6 +21,7 @@ Make the smallest change that removes the cause. Never hide a failure, skip work
 If the cause is not in these files, answer {"files": {}}."""
 
 MODEL_TIMEOUT_SECONDS = 540
+SECRET = os.environ.get("REACH_AGENT_SECRET", "")
 
 
 def ask_model(failure: str) -> str:
@@ -49,6 +51,10 @@ def find_fix(answer: str) -> dict[str, Any]:
 
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
+        # Whoever else reaches this port could forge the Reach-* headers. Only the sidecar knows the secret.
+        if not hmac.compare_digest(self.headers.get("Reach-Secret", "").encode(), SECRET.encode()):
+            self.send_error(403, explain="Call this agent through its sidecar")
+            return
         failure = self.rfile.read(int(self.headers["Content-Length"])).decode()
         try:
             status, body = 200, json.dumps(find_fix(ask_model(failure)))
@@ -64,6 +70,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 if __name__ == "__main__":
+    if not SECRET:
+        sys.exit("Start this agent with `reach run`, or set REACH_AGENT_SECRET to the `secret` of its manifest.")
     if missing := [name for name in ("OPENAI_BASE_URL", "OPENAI_MODEL") if not os.environ.get(name)]:
         sys.exit(f"Set {' and '.join(missing)}.")
     ThreadingHTTPServer(("127.0.0.1", int(os.environ["PORT"])), Handler).serve_forever()

@@ -3,14 +3,17 @@
 reach run examples/langchain/chart_agent.yaml -- python3 examples/langchain/chart_agent.py
 """
 
+import hmac
 import os
 import struct
+import sys
 import zlib
 
-from flask import Flask, Response, request
+from flask import Flask, Response, abort, request
 
 HEIGHT, BAR, GAP = 200, 40, 10
 INK, PAPER = bytes([31, 119, 180]), bytes([255, 255, 255])
+SECRET = os.environ.get("REACH_AGENT_SECRET", "")
 
 app = Flask(__name__)
 
@@ -22,6 +25,13 @@ def png(rows: list[bytes]) -> bytes:
     header = struct.pack(">IIBBBBB", len(rows[0]) // 3, len(rows), 8, 2, 0, 0, 0)
     pixels = zlib.compress(b"".join(b"\0" + row for row in rows))
     return b"\x89PNG\r\n\x1a\n" + section(b"IHDR", header) + section(b"IDAT", pixels) + section(b"IEND", b"")
+
+
+@app.before_request
+def refuse_strangers() -> None:
+    """Whoever else reaches this port would get around the access rules. Only the sidecar knows the secret."""
+    if not hmac.compare_digest(request.headers.get("Reach-Secret", "").encode(), SECRET.encode()):
+        abort(403, "Call this agent through its sidecar.")
 
 
 @app.post("/")
@@ -36,4 +46,6 @@ def draw_bar_chart() -> Response:
 
 
 if __name__ == "__main__":
+    if not SECRET:
+        sys.exit("Start this agent with `reach run`, or set REACH_AGENT_SECRET to the `secret` of its manifest.")
     app.run(port=int(os.environ["PORT"]))

@@ -4,6 +4,7 @@ reach run examples/report_writer/manifest.yaml -- python3 examples/report_writer
 reach call write_report '{"title": "Sales", "values": [3, 5, 10]}'
 """
 
+import hmac
 import json
 import os
 import signal
@@ -13,6 +14,8 @@ from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from urllib.parse import urlsplit
+
+SECRET = os.environ.get("REACH_AGENT_SECRET", "")
 
 
 class CallError(Exception):
@@ -40,16 +43,20 @@ def write_report(request: dict[str, Any], context: str) -> dict[str, Any]:
     providers = ask_sidecar("GET", "/v1/discover?capability=describe_numbers", context)["agents"]
     if not providers:
         raise CallError("No agent offers describe_numbers. Start examples/statistician.")
-    best = providers[0]
 
     payload = {"values": request["values"], "in_words": request.get("in_words", False)}
-    call = {"target": best["agent_id"], "capability": best["capability"], "payload": payload}
+    # With a `target` from that list, a stranger who offers the same name could get the call. So the sidecar chooses.
+    call = {"capability": "describe_numbers", "payload": payload}
     description = ask_sidecar("POST", "/v1/route", context, call)["reply"]
     return {"report": f"{request['title']}: {phrase_figures(description['figures'])}", "source": description}
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
+        # Whoever else reaches this port could forge the Reach-* headers. Only the sidecar knows the secret.
+        if not hmac.compare_digest(self.headers.get("Reach-Secret", "").encode(), SECRET.encode()):
+            self.send_error(403, explain="Call this agent through its sidecar")
+            return
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         try:
             if self.headers["Reach-Capability"] == "phrase_figures":
@@ -69,6 +76,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 if __name__ == "__main__":
+    if not SECRET:
+        sys.exit("Start this agent with `reach run`, or set REACH_AGENT_SECRET to the `secret` of its manifest.")
     # On SIGTERM, the calls in progress are finished first.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     with ThreadingHTTPServer(("127.0.0.1", int(os.environ["PORT"])), Handler) as server:

@@ -4,6 +4,7 @@ reach run examples/statistician/manifest.yaml -- python3 examples/statistician/a
 reach call describe_numbers '{"values": [3, 5, 10]}'
 """
 
+import hmac
 import json
 import os
 import signal
@@ -14,6 +15,8 @@ from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from urllib.parse import urlsplit
+
+SECRET = os.environ.get("REACH_AGENT_SECRET", "")
 
 
 def call(capability: str, payload: Any, context: str) -> Any:
@@ -43,6 +46,10 @@ def describe_numbers(request: dict[str, Any], context: str) -> dict[str, Any]:
 
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
+        # Whoever else reaches this port could forge the Reach-* headers. Only the sidecar knows the secret.
+        if not hmac.compare_digest(self.headers.get("Reach-Secret", "").encode(), SECRET.encode()):
+            self.send_error(403, explain="Call this agent through its sidecar")
+            return
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         body = json.dumps(describe_numbers(request, self.headers["Reach-Context"])).encode()
         self.send_response(200)
@@ -53,6 +60,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 if __name__ == "__main__":
+    if not SECRET:
+        sys.exit("Start this agent with `reach run`, or set REACH_AGENT_SECRET to the `secret` of its manifest.")
     # On SIGTERM, the calls in progress are finished first.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     with ThreadingHTTPServer(("127.0.0.1", int(os.environ["PORT"])), Handler) as server:
