@@ -45,7 +45,7 @@ def write_report(request: dict[str, Any], context: str) -> dict[str, Any]:
         raise CallError("No agent offers describe_numbers. Start examples/statistician.")
 
     payload = {"values": request["values"], "in_words": request.get("in_words", False)}
-    # With a `target` from that list, a stranger who offers the same name could get the call. So the sidecar chooses.
+    # That list also has anyone who offers a similar name, so the sidecar chooses among those with this very one.
     call = {"capability": "describe_numbers", "payload": payload}
     description = ask_sidecar("POST", "/v1/route", context, call)["reply"]
     return {"report": f"{request['title']}: {phrase_figures(description['figures'])}", "source": description}

@@ -6,6 +6,7 @@ import inspect
 import itertools
 import os
 import socket
+import ssl
 import subprocess
 import sys
 import textwrap
@@ -32,6 +33,10 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def answering(reply):
+    return lambda: reply
+
+
 def fill(folder, files):
     for path, text in files.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
@@ -49,9 +54,10 @@ def until(fact):
         time.sleep(0.02)
 
 
-def plain_http(url, body=None, headers=(), method=None):
+def plain_http(url, body=None, headers=(), method=None, ca_file=None):
     """The status and body, without the client."""
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    tls = [urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=ca_file))] if ca_file else []
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), *tls)
     try:
         response = opener.open(urllib.request.Request(url, body, dict(headers), method=method), timeout=PATIENCE)
     except urllib.error.HTTPError as refusal:
@@ -61,9 +67,11 @@ def plain_http(url, body=None, headers=(), method=None):
 
 
 class Mesh:
-    def __init__(self, folder):
+    def __init__(self, folder, certificate=None, key=None):
         self.folder, self.processes = folder, []
-        self.url = f"http://127.0.0.1:{free_port()}"
+        self.certificate, self.key = certificate, key
+        self.address = f"127.0.0.1:{free_port()}"
+        self.url = f"{'https' if certificate else 'http'}://{self.address}"
         self.data = folder / "data"
 
     def start(self, *command, **variables):
@@ -79,8 +87,9 @@ class Mesh:
         return self.start(os.environ["REACH"], *arguments, **variables)
 
     def up(self, *flags):
-        self.sidecar = self.reach("up", "--listen", self.url.removeprefix("http://"), "--busy-poll", "0", *flags)
-        until(lambda: plain_http(f"{self.url}/readyz")[0] == 200)
+        tls = ["--tls-cert", self.certificate, "--tls-key", self.key] if self.certificate else []
+        self.sidecar = self.reach("up", "--listen", self.address, "--busy-poll", "0", *tls, *flags)
+        until(lambda: plain_http(f"{self.url}/readyz", ca_file=self.certificate)[0] == 200)
         return self
 
     def crash(self):
@@ -102,7 +111,7 @@ class Mesh:
         )
 
     def until_live(self, agent_id):
-        with Client(self.url) as client:
+        with Client(self.url, ca_file=self.certificate) as client:
             until(lambda: client.agent(agent_id)["state"] == "live")
 
     def close(self):

@@ -18,7 +18,7 @@ from langgraph.graph import START, StateGraph
 from reach_client import Agent, current_call
 from reach_client.langchain import capability_tools, mesh_tools
 from reach_client.langgraph import capability_node
-from support import ROOT, unique
+from support import ROOT, answering, unique
 
 EXAMPLE = ROOT / "examples/langchain"
 
@@ -127,3 +127,21 @@ def test_a_node_sets_the_reply_or_the_error_and_stays_on_the_chain(operator, off
 
     assert operator.call(outer, {"n": 2}) == {"n": 2, "reply": [4, [outer, inner]], "error": None}
     assert operator.call(outer, {"n": "two"})["error"]["error"] == "payload_invalid"
+
+
+def test_a_tool_is_described_and_served_by_a_protected_provider_or_by_those_named(mesh, operator, start, invoke):
+    name = unique("sign")
+    for agent_id, has_token in [(f"{name}-a", False), (f"{name}-b", True), (f"{name}-c", True)]:
+        agent = Agent(agent_id, url=mesh.url, token=mesh.token(agent_id) if has_token else None)
+        agent.capability(answering(agent_id), name=name, description=agent_id)
+        start(agent)
+
+    [tool] = capability_tools(name, client=operator)
+    [by_words] = [each for each in capability_tools(q=f"{name}-a", client=operator) if each.name == name]
+    [limited] = capability_tools(name, client=operator, options={"providers": [f"{name}-c*"]})
+
+    assert {tool.description, by_words.description, *(invoke(tool, {}) for _ in range(10))} <= {
+        f"{name}-b",
+        f"{name}-c",
+    }
+    assert {limited.description, *(invoke(limited, {}) for _ in range(10))} == {f"{name}-c"}

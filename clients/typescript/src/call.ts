@@ -15,6 +15,8 @@ const CANCEL_SECONDS = 5;
 export type Address = string | { target?: string; capability?: string };
 
 export interface SubmitOptions extends Keyed, Abortable {
+  /** Limits a call by capability to these agent ids, or prefixes such as `"team-*"`. */
+  providers?: string[];
   sender?: string;
   trace_id?: string;
   run_timeout?: Duration;

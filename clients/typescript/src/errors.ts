@@ -51,6 +51,7 @@ export function errorFrom(body: ErrorBody, cause?: unknown): ReachError {
 const OWN_ERRORS = {
   no_sidecar: { type: "error.reachable", retryable: true, delivered: "no" },
   not_a_sidecar: { type: "error.reachable", retryable: false, delivered: "unknown" },
+  certificate_untrusted: { type: "error.reachable", retryable: false, delivered: "no" },
   no_token: { type: "error.forbidden", retryable: true, delivered: "no" },
   cut_off: { type: "error.internal", retryable: false, delivered: "unknown" },
   stream_changed: { type: "error.internal", retryable: true, delivered: "yes" },

@@ -4,10 +4,12 @@ import { readFileSync } from "node:fs";
 import http, { type ClientRequest, type IncomingMessage, type OutgoingHttpHeaders } from "node:http";
 import https from "node:https";
 import { pipeline, Readable } from "node:stream";
+import { TLSSocket } from "node:tls";
 import { urlToHttpOptions } from "node:url";
 import { type Bytes, collect, decode, JSON_TYPE } from "./body.js";
 import { serving } from "./context.js";
 import { errorFrom, ownError, type ReachError } from "./errors.js";
+import { trusting } from "./tls.js";
 import type { Abortable, ErrorBody, Stream } from "./types.js";
 
 const IDLE_CONNECTION_MS = 5000;
@@ -18,6 +20,8 @@ export interface ClientOptions {
   url?: string;
   /** Default: `REACH_TOKEN`, else what is in `REACH_TOKEN_FILE`. `null` means none. */
   token?: string | null;
+  /** The certificates to trust for an `https` URL. Default: `REACH_CA_FILE`, else the system's roots. */
+  caFile?: string;
   /** The `Reach-Context` for calls made outside a handler. Default: `REACH_CONTEXT`. */
   context?: string;
   /** The agent id to call as. */
@@ -50,7 +54,7 @@ export class Sidecar {
   readonly #protocol: typeof http | typeof https;
   readonly #address: http.RequestOptions;
 
-  constructor({ url, token, context, sender }: ClientOptions) {
+  constructor({ url, token, caFile, context, sender }: ClientOptions) {
     const address = url ?? (process.env.REACH_URL || "http://127.0.0.1:9501");
     if (!/^https?:\/\//.test(address)) throw new TypeError(`The sidecar's URL must start with http:// or https://.`);
     this.url = new URL(address);
@@ -59,7 +63,8 @@ export class Sidecar {
     this.#context = context ?? process.env.REACH_CONTEXT;
     this.#protocol = this.url.protocol === "https:" ? https : http;
     const { hostname, port } = urlToHttpOptions(this.url);
-    const agent = new this.#protocol.Agent({ keepAlive: true, noDelay: true, timeout: IDLE_CONNECTION_MS });
+    const trust = this.#protocol === https ? trusting(caFile || process.env.REACH_CA_FILE) : {};
+    const agent = new this.#protocol.Agent({ keepAlive: true, noDelay: true, timeout: IDLE_CONNECTION_MS, ...trust });
     this.#address = { hostname, port, agent };
   }
 
@@ -93,9 +98,13 @@ export class Sidecar {
         path: this.url.pathname.replace(/\/$/, "") + path + queryString(query),
         headers: this.#headers(request),
       });
-      outgoing.on("response", resolve).on("error", (cause) => reject(this.#failure(cause, request)));
+      outgoing.on("response", resolve);
+      outgoing.on("error", (cause) => {
+        reject(isUntrusted(outgoing) ? this.#untrusted(cause) : this.#failure(cause, request));
+      });
       outgoing.on("socket", (socket) => {
-        if (socket.connecting) socket.once("connect", () => (this.wasReached = true));
+        const connected = socket instanceof TLSSocket ? "secureConnect" : "connect";
+        if (socket.connecting) socket.once(connected, () => (this.wasReached = true));
       });
       if (signal) hangUpOn(signal, outgoing);
       if (silence !== undefined) hangUpAfter(silence, outgoing);
@@ -146,6 +155,13 @@ export class Sidecar {
     return ownError("cut_off", message, { cause });
   }
 
+  #untrusted(cause: Error): ReachError {
+    const message =
+      `The certificate of ${this.url.origin} is not trusted: ${cause.message}. ` +
+      "It must name that host, and REACH_CA_FILE or caFile must name it or its CA, unless the system has it.";
+    return ownError("certificate_untrusted", message, { cause });
+  }
+
   #stranger(answer: string): ReachError {
     const message = `${this.url.origin} answered with ${answer}, and not as a sidecar does.`;
     return ownError("not_a_sidecar", message);
@@ -160,6 +176,10 @@ export function route(parts: TemplateStringsArray, ...values: string[]): string 
 function queryString(query: object = {}): string {
   const given = Object.entries(query).filter(([, value]) => value !== undefined && value !== null);
   return given.map(([name, value], index) => `${index ? "&" : "?"}${name}=${encodeURIComponent(value)}`).join("");
+}
+
+function isUntrusted({ socket }: ClientRequest): boolean {
+  return socket instanceof TLSSocket && Boolean(socket.authorizationError);
 }
 
 function hangUpOn(signal: AbortSignal, outgoing: ClientRequest): void {

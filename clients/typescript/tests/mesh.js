@@ -3,8 +3,9 @@
 import assert from "node:assert/strict";
 import { execFileSync, spawn } from "node:child_process";
 import { once } from "node:events";
-import { mkdirSync, mkdtempSync, rmSync, writeFileSync } from "node:fs";
-import { createServer } from "node:http";
+import { mkdirSync, mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { createServer, get } from "node:http";
+import https from "node:https";
 import { dirname, join, resolve } from "node:path";
 import { after, describe, it } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
@@ -18,11 +19,11 @@ for (const name of Object.keys(process.env)) {
 }
 
 /** Declares a suite whose tests share one mesh, and run in order. */
-export async function withMesh(name, declare) {
-  const mesh = new Mesh(await freePort());
+export async function withMesh(name, declare, { tls = false } = {}) {
+  const mesh = new Mesh(await freePort(), tls);
   await mesh.up();
   mesh.operatorToken = mesh.token("--operator");
-  mesh.operator = new Client({ url: mesh.url, token: mesh.operatorToken });
+  mesh.operator = new Client({ url: mesh.url, token: mesh.operatorToken, caFile: mesh.caFile });
   describe(name, () => {
     after(() => mesh.close());
     declare(mesh, (title, body) => it(title, { timeout: 2 * PATIENCE_MS }, body));
@@ -32,15 +33,21 @@ export async function withMesh(name, declare) {
 class Mesh {
   #processes = [];
   #agents = [];
+  #tlsFlags = [];
   /** What the agents have logged. */
   log = [];
 
-  constructor(port) {
+  constructor(port, tls) {
     // Inside the project, so that scripts there find the installed package.
     this.folder = mkdtempSync(resolve("mesh-"));
     this.listen = `127.0.0.1:${port}`;
-    this.url = `http://${this.listen}`;
-    this.client = new Client({ url: this.url });
+    this.url = `${tls ? "https" : "http"}://${this.listen}`;
+    if (tls) {
+      const { certificate, key } = this.selfSigned("sidecar");
+      this.caFile = certificate;
+      this.#tlsFlags = ["--tls-cert", certificate, "--tls-key", key];
+    }
+    this.client = new Client({ url: this.url, caFile: this.caFile });
     this.env = { ...process.env, REACH_DATA_DIR: this.path("data"), REACH_BUSY_POLL: "0" };
   }
 
@@ -54,9 +61,26 @@ class Mesh {
     return this.path(name);
   }
 
+  selfSigned(name) {
+    const [certificate, key] = [this.path(`${name}.crt`), this.path(`${name}.key`)];
+    const subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"];
+    const files = ["-out", certificate, "-keyout", key];
+    execFileSync("openssl", ["req", "-x509", "-newkey", "rsa:2048", "-nodes", ...subject, ...files], { stdio: "pipe" });
+    return { certificate, key };
+  }
+
   async up(...flags) {
-    this.sidecar = this.reach(["up", "--listen", this.listen, ...flags]);
-    await until("the sidecar is ready", async () => (await fetch(`${this.url}/readyz`)).ok);
+    this.sidecar = this.reach(["up", "--listen", this.listen, ...this.#tlsFlags, ...flags]);
+    await until("the sidecar is ready", () => this.#isReady());
+  }
+
+  /** Not by `fetch`, which takes no CA file. */
+  async #isReady() {
+    const request = this.caFile
+      ? https.get(`${this.url}/readyz`, { ca: readFileSync(this.caFile) })
+      : get(`${this.url}/readyz`);
+    const [response] = await once(request, "response");
+    return response.resume().statusCode === 200;
   }
 
   async restart(signal) {
@@ -95,7 +119,7 @@ class Mesh {
   /** An agent that is not started yet. */
   newAgent(id, options) {
     const log = (message, error) => this.log.push(`${message} ${error?.stack ?? ""}`);
-    const agent = new Agent(id, { url: this.url, log, shutdown_timeout: 1, ...options });
+    const agent = new Agent(id, { url: this.url, caFile: this.caFile, log, shutdown_timeout: 1, ...options });
     this.#agents.push(agent);
     return agent;
   }

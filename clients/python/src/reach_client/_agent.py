@@ -31,7 +31,7 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 class Agent:
     """Serves its capabilities through a sidecar. `fields` are those of a manifest.
 
-    The id defaults to REACH_AGENT_ID, and the sidecar and token to those that a `Client` would use.
+    The id defaults to REACH_AGENT_ID, and the sidecar, token and CA file to those that a `Client` would use.
     """
 
     def __init__(
@@ -41,13 +41,14 @@ class Agent:
         url: str | None = None,
         token: str | None = None,
         token_file: str | os.PathLike[str] | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
         **fields: Unpack[AgentFields],
     ) -> None:
         self.id = agent_id or os.environ.get("REACH_AGENT_ID", "")
         if not self.id:
             raise ValueError("give the agent an id, or set REACH_AGENT_ID")
         self._fields = fields
-        self._lease = Lease(url, token, token_file=token_file)
+        self._lease = Lease(url, token, token_file=token_file, ca_file=ca_file)
         self._capabilities: dict[str, Capability] = {}
         self._on_result: Callable[[Any], Any] | None = None
 

@@ -147,10 +147,12 @@ class Calls(Session):
         except ReachError as error:
             raise order.explain(error) from None
 
-    async def trace(self, trace_id: str) -> dict[str, Any]:
-        """The calls and jobs of one tree."""
-        return cast("dict[str, Any]", await self._fetch(Request("GET", f"/v1/traces/{segment(trace_id)}")))
+    async def trace(self, trace_id: str, *, sender: str | None = None) -> dict[str, Any]:
+        """The calls and jobs of one tree. If several senders chose its id, an operator picks one with `sender`."""
+        request = Request("GET", f"/v1/traces/{segment(trace_id)}", {"sender": sender})
+        return cast("dict[str, Any]", await self._fetch(request))
 
-    async def cancel_trace(self, trace_id: str) -> dict[str, Any]:
-        """Stops every call and job of one tree."""
-        return cast("dict[str, Any]", await self._fetch(Request("POST", f"/v1/traces/{segment(trace_id)}/cancel")))
+    async def cancel_trace(self, trace_id: str, *, sender: str | None = None) -> dict[str, Any]:
+        """Stops every call and job of one tree. `sender` is as for `trace`."""
+        request = Request("POST", f"/v1/traces/{segment(trace_id)}/cancel", {"sender": sender})
+        return cast("dict[str, Any]", await self._fetch(request))

@@ -70,7 +70,8 @@ class Client:
     """A client of one sidecar, safe to share between threads and across forks.
 
     What is left out comes from the agent that is serving a call here, else from REACH_URL, REACH_TOKEN or
-    REACH_TOKEN_FILE, and REACH_CONTEXT. A request waits `restart_grace` seconds for a sidecar that has gone away.
+    REACH_TOKEN_FILE, REACH_CA_FILE and REACH_CONTEXT. A request waits `restart_grace` seconds for a sidecar that has
+    gone away.
     """
 
     def __init__(
@@ -79,11 +80,14 @@ class Client:
         token: str | None = None,
         *,
         token_file: str | os.PathLike[str] | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
         context: str | None = None,
         restart_grace: float = 15,
     ) -> None:
         def made(kind: type[AsyncClient]) -> AsyncClient:
-            return kind(url, token, token_file=token_file, context=context, restart_grace=restart_grace)
+            return kind(
+                url, token, token_file=token_file, ca_file=ca_file, context=context, restart_grace=restart_grace
+            )
 
         self._operations, self._async = made(_BlockingOperations), made(AsyncClient)
 

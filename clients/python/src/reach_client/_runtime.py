@@ -133,8 +133,13 @@ class StreamConnection(Connection):
 
     def close(self) -> None:
         # A forked child shares the parent's selector, and would take the socket out of it.
-        if self._pid == os.getpid() and not self._loop.is_closed() and self._socket.fileno() >= 0:
+        if self._pid != os.getpid() or self._loop.is_closed():
+            return
+        if self._socket.fileno() >= 0:
             self._writer.transport.abort()
+        elif not self._writer.is_closing():
+            # In older Pythons, a TLS transport counts as open even after its socket has gone.
+            self._writer.close()
 
 
 class Asyncio:

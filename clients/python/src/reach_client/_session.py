@@ -138,6 +138,7 @@ class Session:
         token: str | None = None,
         *,
         token_file: str | os.PathLike[str] | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
         context: str | None = None,
         restart_grace: float = 15,
     ) -> None:
@@ -145,13 +146,17 @@ class Session:
         if token is None and token_file is None:
             token, token_file = defaults.token, defaults.token_file
         self._settings = Settings(
-            url or defaults.url, token, os.fspath(token_file) if token_file else None, context or defaults.context
+            url=url or defaults.url,
+            token=token,
+            token_file=os.fspath(token_file) if token_file else None,
+            context=context or defaults.context,
+            ca_file=os.fspath(ca_file) if ca_file else defaults.ca_file,
         )
         self._own_context, self._restart_grace = context, restart_grace
         address = urlsplit(self._settings.url)
         if address.scheme not in ("http", "https") or not address.hostname or "@" in address.netloc:
             raise ValueError("the sidecar's URL must look like http://127.0.0.1:9501")
-        self._tls = ssl.create_default_context() if address.scheme == "https" else None
+        self._tls = self._settings.tls() if address.scheme == "https" else None
         self._host, self._port = address.hostname, address.port or (443 if self._tls else 80)
         self._authority, self._prefix = address.netloc, address.path.rstrip("/")
         self._pool = Pool(self._runtime.owner)
@@ -173,6 +178,12 @@ class Session:
     async def _connect(self) -> _http.Connection:
         try:
             connection = await self._runtime.connect(self._host, self._port, self._tls)
+        except ssl.SSLCertVerificationError as error:
+            message = (
+                f"The certificate of {self._settings.url} is not trusted: {error.verify_message.rstrip('.')}. "
+                "It must name that host, and REACH_CA_FILE or ca_file must name it or its CA, unless the system has it."
+            )
+            raise UnreachableError.because("certificate_untrusted", message) from None
         except OSError as error:
             message = (
                 f"No sidecar answers at {self._settings.url} ({error}). "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import ssl
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ class Settings(NamedTuple):
     token: str | None
     token_file: str | None
     context: str | None
+    ca_file: str | None
 
     def __repr__(self) -> str:
         # Error reporters print local variables, and must not get the token.
@@ -23,6 +25,18 @@ class Settings(NamedTuple):
     def from_environment(cls) -> Settings:
         url, *others = (os.environ.get(f"REACH_{name.upper()}") or None for name in cls._fields)
         return cls(url or "http://127.0.0.1:9501", *others)
+
+    def tls(self) -> ssl.SSLContext:
+        """It verifies the certificate and its name, against the CA file if there is one, else the system's roots."""
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if not self.ca_file:
+            tls.load_default_certs()
+            return tls
+        try:
+            tls.load_verify_locations(self.ca_file)
+        except OSError as error:
+            raise ValueError(f"no certificate can be read from {self.ca_file} (ca_file or REACH_CA_FILE)") from error
+        return tls
 
     def current_token(self) -> str | None:
         """A file is read each time, since a sidecar writes it when it starts and may replace it."""

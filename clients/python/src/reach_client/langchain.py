@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from langchain_core.tools import BaseTool, ToolException
@@ -75,12 +75,18 @@ def _text(arguments: dict[str, Any], name: str) -> str:
     return value
 
 
-async def _offers(client: AsyncClient, capability: str | None, search: Search) -> list[dict[str, Any]]:
-    """For each capability that is found, the entry in the manifest of its best provider."""
+def _is_among(agent_id: str, providers: Sequence[str]) -> bool:
+    return any(agent_id.startswith(each[:-1]) if each.endswith("*") else agent_id == each for each in providers)
+
+
+async def _offers(
+    client: AsyncClient, capability: str | None, search: Search, options: CallOptions
+) -> list[dict[str, Any]]:
+    """For each capability that is found, the entry in the manifest of the best provider that `options` allow."""
     offers: dict[str, dict[str, Any]] = {}
     for provider in await client.discover(capability, **search):
         name = provider["capability"]
-        if name in offers:
+        if name in offers or not _is_among(provider["agent_id"], options.get("providers") or ["*"]):
             continue
         try:
             manifest = (await client.agent(provider["agent_id"]))["manifest"]
@@ -124,7 +130,7 @@ def capability_tools(
     **search: Unpack[Search],
 ) -> list[BaseTool]:
     """One tool for each capability that `discover` finds now. `options` go with every call."""
-    offers = run_blocking(lambda operations: _offers(operations, capability, search), client)
+    offers = run_blocking(lambda operations: _offers(operations, capability, search, options or {}), client)
     return [_tool_for(offer, client, options or {}) for offer in offers]
 
 
@@ -132,7 +138,8 @@ def mesh_tools(*, client: Client | None = None, options: CallOptions | None = No
     """Two tools with which a model searches the mesh and calls what it finds, even agents that join later."""
 
     async def find(client: AsyncClient, arguments: dict[str, Any]) -> _Result:
-        offers = await _offers(client, None, {"q": _text(arguments, "query"), "limit": _MOST_FOUND})
+        search: Search = {"q": _text(arguments, "query"), "limit": _MOST_FOUND}
+        offers = await _offers(client, None, search, options or {})
         shown = ("name", "description", "input_schema", "input", "cost_hint")
         found = [{field: offer[field] for field in shown if field in offer} for offer in offers]
         return _observation.as_text(found or "Nothing matches. Try other words."), offers

@@ -11,7 +11,7 @@ import { Listener } from "./listener.js";
 
 const STOP_SIGNALS = ["SIGTERM", "SIGINT"];
 
-export interface AgentOptions extends ManifestFields, Pick<ClientOptions, "url" | "token"> {
+export interface AgentOptions extends ManifestFields, Pick<ClientOptions, "url" | "token" | "caFile"> {
   /** Seconds that stopping waits for calls in progress. Default: 30. */
   shutdown_timeout?: number;
   /** Gets what callers are not shown: failed handlers and trouble with the sidecar. Default: `console.error`. */
@@ -31,7 +31,7 @@ export class Agent {
   readonly #givenPort: number | undefined;
   #life: { stopping: AbortController; ended: Promise<void> } | undefined;
 
-  constructor(id: string, { url, token, shutdown_timeout = 30, log, ...manifest }: AgentOptions = {}) {
+  constructor(id: string, { url, token, caFile, shutdown_timeout = 30, log, ...manifest }: AgentOptions = {}) {
     const { PORT, REACH_AGENT_ID } = process.env;
     const given = PORT && REACH_AGENT_ID ? { port: Number(PORT), id: REACH_AGENT_ID } : undefined;
     this.id = given?.id ?? id;
@@ -39,8 +39,8 @@ export class Agent {
     this.#manifest = manifest;
     this.#shutdownTimeout = shutdown_timeout;
     this.#log = log ?? ((message, error = "") => console.error("%s: %s", this.id, message, error));
-    this.client = new Client({ url, token, sender: this.id });
-    this.#sidecar = new Sidecar({ url, token, sender: this.id });
+    this.client = new Client({ url, token, caFile, sender: this.id });
+    this.#sidecar = new Sidecar({ url, token, caFile, sender: this.id });
     this.#dispatcher = new Dispatcher(this.#sidecar, this.#log);
   }
 
