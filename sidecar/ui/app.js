@@ -24,6 +24,8 @@ const app = {
     state.notice = notice;
     draw();
   },
+  /** A viewer's token reads what an operator's does, and changes nothing. */
+  isReadOnly: () => state.status?.caller === "viewer",
   dismiss: () => app.notify(null),
   signOut() {
     endSession();

@@ -5,7 +5,7 @@ import { h } from "./lib/dom.js";
 import { errorBox } from "./lib/errors.js";
 import { card, empty } from "./lib/widgets.js";
 import { SECTIONS } from "./sections.js";
-import { signInAdvice } from "./views/sign-in.js";
+import { readOnlyAdvice, signInAdvice } from "./views/sign-in.js";
 
 const fixed = (content) => ({ load() {}, render: () => card(null, null, content) });
 
@@ -27,7 +27,7 @@ export class Page {
   #loads = 0;
   isReady = false;
 
-  /** `app` has `draw`, `refresh` and `notify`. */
+  /** `app` has `draw`, `refresh`, `notify` and `isReadOnly`. */
   constructor(place, app) {
     this.place = place;
     this.app = app;
@@ -70,6 +70,8 @@ export class Page {
   render() {
     if (!this.isReady) return h("p.loading", "Loading…");
     if (this.#error?.code === "token_required") return card(null, null, signInAdvice());
+    const section = SECTIONS.get(this.place.section);
+    if (section?.makesCalls && this.app.isReadOnly()) return card(null, null, readOnlyAdvice());
     // The shell tells of a lost sidecar.
     const isWorthSaying = this.#error && !(this.#data && this.#error.code === "no_answer");
     return [isWorthSaying && errorBox(this.#error), this.#data && this.#view.render(this.#data.loaded)];

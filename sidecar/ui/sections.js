@@ -22,5 +22,5 @@ export const SECTIONS = new Map([
   ["tasks", { title: "Tasks", icon: "tasks", all: tasksView, one: taskView, needsToken: true }],
   ["jobs", { title: "Jobs", icon: "jobs", all: jobsView, one: jobView, needsToken: true }],
   ["gpus", { title: "GPUs", icon: "gpus", all: gpusView, needsToken: true }],
-  ["try", { title: "Try", icon: "try", all: tryView }],
+  ["try", { title: "Try", icon: "try", all: tryView, makesCalls: true }],
 ]);

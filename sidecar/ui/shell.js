@@ -15,12 +15,13 @@ function connection({ status, isLost, isPaused }) {
   return isPaused ? ["quiet", "Paused while you read"] : ["good", "Live"];
 }
 
-export function shell(state, content, { draw, dismiss, signOut }) {
+export function shell(state, content, { draw, dismiss, isReadOnly, signOut }) {
   const { place, status, notice, isSignedIn } = state;
   const [tone, label, warning] = connection(state);
   const current = SECTIONS.get(place.section);
   const link = ([name, section]) =>
     section.icon &&
+    !(section.makesCalls && isReadOnly()) &&
     h(
       "a",
       { href: address(name), "aria-current": section.title === current?.title && "page" },

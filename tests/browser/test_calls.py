@@ -30,6 +30,46 @@ def test_a_tree_with_a_job_is_drawn_and_cancelled(mesh, operator):
     expect(viewer.main.locator("tbody .badge")).to_have_text(["cancelled", "ok", "cancelled", "cancelled"])
 
 
+def test_an_operator_picks_among_the_senders_of_one_trace_id_and_cancels_only_that_tree(mesh, operator, visit):
+    mesh.agent("stuck", "hang", mesh.hang)
+    tokens = {name: mesh.token(name) for name in ["ann", "bob.v2"]}
+    tasks = {name: mesh.call("stuck", token, mode="async", trace_id="run-1") for name, token in tokens.items()}
+    viewer = operator(f"tasks/{tasks['ann']['task_id']}")
+    viewer.expect_failed_requests(400, 404)
+    viewer.click("run-1")
+    viewer.sees("2 callers chose this id")
+    expect(viewer.main.get_by_role("link")).to_have_text(["ann", "bob.v2"])
+    expect(viewer.main.get_by_role("button")).to_have_count(0)
+
+    viewer.click("bob.v2")
+    expect(viewer.main.locator(".branch")).to_contain_text(["bob.v2 → stuck"])
+    assert viewer.page.url.endswith("#/traces/run-1?sender=bob.v2")
+    viewer.click("Cancel tree")
+    expect(viewer.main.locator("tbody .badge")).to_have_text(["cancelled"])
+    assert mesh.request(f"/v1/tasks/{tasks['ann']['task_id']}")["status"] in ["queued", "running"]
+
+    viewer.go("traces/run-1?sender=ann")
+    viewer.sees("ann → stuck", "Cancel tree")
+    viewer.go("traces/run-1?sender=carol")
+    viewer.sees("not found")
+
+    ann = visit(mesh.link(tokens["ann"]))
+    ann.go("traces/run-1")
+    ann.sees("ann → stuck")
+    expect(ann.main).not_to_contain_text("bob")
+
+
+def test_a_sender_that_the_choice_leaves_out_is_reached_by_the_address(mesh, operator):
+    mesh.agent("parrot", "repeat")
+    for number in range(21):
+        mesh.call("parrot", mesh.token(f"user-{number:02}"), trace_id="1")
+    viewer = operator("traces/1")
+    viewer.expect_failed_requests(400)
+    viewer.sees("21 callers chose this id", "These are the first 20.", "?sender=NAME")
+    viewer.go("traces/1?sender=user-20")
+    viewer.sees("user-20 → parrot")
+
+
 def test_the_call_log_is_filtered_and_paged(mesh, operator):
     mesh.agent("parrot", "repeat")
     mesh.call("nobody")

@@ -19,8 +19,8 @@ export function statusTabs(place) {
   return tabs(place, "status", choices);
 }
 
-/** A button that posts to a route such as /v1/tasks/ID/cancel. */
-export function change(page, label, kind, id, verb) {
+/** A button that posts to a route such as /v1/tasks/ID/cancel. A viewer gets none. */
+export function change(page, label, kind, id, verb, query) {
   const route = path`/v1/${kind}/${id}/${verb}`;
-  return page.action(label, route, () => post(route));
+  return !page.app.isReadOnly() && page.action(label, route, () => post(route, { query }));
 }

@@ -19,7 +19,7 @@ const INSTANCE_COLUMNS = [
   { title: "Lease left", kind: "number", cell: ({ expires_in }) => duration(expires_in * 1000) },
 ];
 
-export function agentView({ place: { id } }) {
+export function agentView({ place: { id }, app }) {
   async function standing({ name }) {
     const { agents } = await get("/v1/discover", { capability: name, limit: 1000 });
     const providers = agents.filter(({ match }) => match === "exact");
@@ -56,7 +56,8 @@ export function agentView({ place: { id } }) {
     {
       title: "",
       kind: "actions",
-      cell: ({ name }) => h("a.button", { href: address("try", null, { capability: name, agent: id }) }, "Try"),
+      cell: ({ name }) =>
+        !app.isReadOnly() && h("a.button", { href: address("try", null, { capability: name, agent: id }) }, "Try"),
     },
   ];
 

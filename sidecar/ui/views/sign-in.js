@@ -1,4 +1,4 @@
-// What stands in for anything that takes a token.
+// What stands in for anything that takes a token, or a token with more rights.
 
 import { empty } from "../lib/widgets.js";
 
@@ -9,4 +9,8 @@ export function signInAdvice() {
     "Run this where the sidecar runs, and open the link that it prints.",
     "reach ui",
   );
+}
+
+export function readOnlyAdvice() {
+  return empty("locked", "A viewer cannot make calls", "Run `reach ui` with another token, and open its link.");
 }

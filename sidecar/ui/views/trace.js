@@ -3,13 +3,15 @@
 import { get, now, path } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { count, duration } from "../lib/format.js";
-import { idLink } from "../lib/links.js";
+import { address, idLink } from "../lib/links.js";
 import { isFailure } from "../lib/recent-calls.js";
 import { ago, badge, card, facts, heading, table, toneOf } from "../lib/widgets.js";
 import { change, isUnsettled } from "../lib/work.js";
 import { receiver, sender } from "./calls.js";
 
 const MOST_ROWS = 2000;
+// How the API refuses an id under which several callers each have a trace.
+const AMBIGUOUS = /^(?<total>\d+) callers .*: (?<names>.+)\.$/;
 
 /** Each call comes right after its parent, with its `depth`, and its `start` and `length` in ms. */
 function inTreeOrder(calls) {
@@ -70,15 +72,42 @@ function waterfall(rows, first, total) {
   ];
 }
 
+/** Throws any other error again. */
+function sendersIn(error) {
+  const found = error.code === "bad_request" && error.message.match(AMBIGUOUS);
+  if (!found) throw error;
+  return { senders: found.groups.names.split(", "), total: Number(found.groups.total) };
+}
+
+function senderChoice(id, { senders, total }) {
+  const link = (owner) => h("a", { href: address("traces", id, { sender: owner }) }, owner);
+  return [
+    heading("Call tree", h("span.id", id)),
+    card(
+      `${count(total)} callers chose this id`,
+      h("span.faint", "Each has a trace of their own"),
+      table([{ title: "Sender", cell: link }], senders, (owner) => owner),
+      total > senders.length &&
+        h(
+          "footer",
+          `These are the first ${count(senders.length)}. For another, end the address with`,
+          h("code", "?sender=NAME"),
+        ),
+    ),
+  ];
+}
+
 export function traceView(page) {
   const { id } = page.place;
+  const query = { sender: page.place.query.sender };
 
-  async function load() {
-    const { calls, cancelled } = await get(path`/v1/traces/${id}`);
-    return { cancelled, rows: inTreeOrder(calls) };
-  }
+  const load = () =>
+    get(path`/v1/traces/${id}`, query).then(
+      ({ calls, cancelled }) => ({ cancelled, rows: inTreeOrder(calls) }),
+      sendersIn,
+    );
 
-  function render({ rows, cancelled }) {
+  function tree({ rows, cancelled }) {
     const first = rows.reduce((least, { start }) => Math.min(least, start), Infinity);
     const total = rows.reduce((most, { start, length }) => Math.max(most, start - first + length), 0.1);
     const [unsettled, settled] = [true, false].map((wanted) =>
@@ -87,8 +116,8 @@ export function traceView(page) {
     return [
       heading(
         ["Call tree", cancelled && badge("cancelled")],
-        h("span.id", id),
-        unsettled.length > 0 && !cancelled && change(page, "Cancel tree", "traces", id, "cancel"),
+        [h("span.id", id), query.sender && ` from ${query.sender}`],
+        unsettled.length > 0 && !cancelled && change(page, "Cancel tree", "traces", id, "cancel", query),
       ),
       card(
         null,
@@ -105,5 +134,5 @@ export function traceView(page) {
     ];
   }
 
-  return { load, render };
+  return { load, render: (loaded) => (loaded.senders ? senderChoice(id, loaded) : tree(loaded)) };
 }
