@@ -50,6 +50,17 @@ class Mesh:
     def start(self, *command):
         self.processes.append(subprocess.Popen(list(map(str, command)), cwd=self.folder, env=self.environment))
 
+    def up(self):
+        quietly = {"env": self.environment, "capture_output": True}
+        self.start(REACH, "up", "--listen", f"127.0.0.1:{self.port}")
+        # It listens a moment before the data folder names it.
+        until("commands find the sidecar", lambda: not subprocess.run([REACH, "agents"], **quietly).returncode)
+
+    def command_agent(self, name, capability, *command):
+        (self.folder / f"{name}.json").write_text(json.dumps({"name": name, "capabilities": [capability]}))
+        self.start(REACH, "run", f"{name}.json", "--exec", "--", *command)
+        until(f"{name} is there", lambda: self.http(None).get(f"/v1/agents/{name}").is_success)
+
     def stop(self):
         for process in reversed(self.processes):
             process.terminate()
@@ -74,8 +85,7 @@ class Mesh:
 def mesh(tmp_path_factory):
     mesh = Mesh(tmp_path_factory.mktemp("mesh"))
     try:
-        mesh.start(REACH, "up", "--listen", f"127.0.0.1:{mesh.port}")
-        until("the sidecar listens", lambda: listens(mesh.port))
+        mesh.up()
         mesh.ann, mesh.bob = mesh.token("ann"), mesh.token("bob")
         skills = [{"name": "echo", "description": "Says it back."}, "fail", "count", "hang", "once"]
         manifest = {"name": "tool", "capabilities": skills, "max_concurrency": 8, "allow_scope": {"callers": ["ann"]}}
@@ -84,6 +94,17 @@ def mesh(tmp_path_factory):
         mesh.start(REACH, "worker", "--allow", "ann", "--gpus", "none")
         until("the tool is there", lambda: mesh.http(None).get("/v1/agents/tool").is_success)
         until("the worker is there", lambda: mesh.http(mesh.ann).get("/v1/workers").json()["workers"])
+        yield mesh
+    finally:
+        mesh.stop()
+
+
+@pytest.fixture
+def bare_mesh(tmp_path):
+    """A sidecar for one test, with no agent and no worker."""
+    mesh = Mesh(tmp_path)
+    try:
+        mesh.up()
         yield mesh
     finally:
         mesh.stop()

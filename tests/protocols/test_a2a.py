@@ -3,45 +3,15 @@
 import json
 import uuid
 
-import httpx
 import pytest
-from a2a.client import ClientConfig, create_client
 from a2a.helpers import get_artifact_text, get_message_text, new_data_part, new_raw_part, new_text_part
-from a2a.types import (
-    CancelTaskRequest,
-    GetTaskRequest,
-    ListTasksRequest,
-    Message,
-    Role,
-    SendMessageRequest,
-    SubscribeToTaskRequest,
-    TaskState,
-)
+from a2a.types import CancelTaskRequest, GetTaskRequest, ListTasksRequest, SubscribeToTaskRequest, TaskState
 from a2a.utils.errors import TaskNotCancelableError, TaskNotFoundError, UnsupportedOperationError
+from a2a_caller import connect, result, saying, send
 from conftest import REACH, free_port, until
 from google.protobuf.json_format import MessageToDict
 
 pytestmark = pytest.mark.anyio
-
-
-async def connect(mesh, agent, token=None, **config):
-    http = mesh.http(token or mesh.ann, httpx.AsyncClient)
-    return await create_client(f"{mesh.url}/a2a/{agent}", ClientConfig(httpx_client=http, **config))
-
-
-def saying(part, skill=None, **fields):
-    fields = {"message_id": str(uuid.uuid4()), "metadata": {"skill": skill} if skill else None, **fields}
-    parts = [new_text_part(part) if isinstance(part, str) else part]
-    return SendMessageRequest(message=Message(role=Role.ROLE_USER, parts=parts, **fields))
-
-
-async def send(client, request):
-    return [event async for event in client.send_message(request)]
-
-
-async def result(client, request):
-    (event,) = await send(client, request)
-    return event.task
 
 
 async def test_a_mesh_agent_takes_text_data_and_files_and_a_message_id_runs_once(mesh):

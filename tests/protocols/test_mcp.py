@@ -3,27 +3,11 @@
 import json
 import subprocess
 
-import httpx2
 import pytest
 from conftest import REACH, until
-from mcp import Client, StdioServerParameters
-from mcp.client.streamable_http import streamable_http_client
+from mcp_caller import connect, use
 
 pytestmark = pytest.mark.anyio
-
-
-def connect(mesh, transport, token, mode="auto"):
-    if transport == "stdio":
-        environment = {**mesh.environment, "REACH_TOKEN": token}
-        return Client(StdioServerParameters(command=REACH, args=["mcp"], env=environment), mode=mode)
-    http = mesh.http(token, httpx2.AsyncClient)
-    return Client(streamable_http_client(f"{mesh.url}/mcp", http_client=http), mode=mode)
-
-
-async def use(client, tool, is_error=False, **arguments):
-    result = await client.call_tool(tool, arguments)
-    assert result.is_error == is_error, result
-    return result.content[0].text if tool == "job_logs" else json.loads(result.content[0].text)
 
 
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
@@ -52,6 +36,33 @@ async def test_the_tools_have_the_callers_rights_and_no_more(mesh):
         assert (await use(bob, "call", True, capability="echo"))["code"] == "caller_not_allowed"
         assert (await use(bob, "discover", capability="echo")) == {"agents": [], "hidden": 1}
         assert (await use(nobody, "submit_job", True, command="true"))["code"] == "token_required"
+
+
+async def test_a_call_goes_only_to_the_providers_that_it_names(mesh):
+    names = ["team-red", "team-blue", "outsider"]
+    for name in names:
+        mesh.command_agent(name, "sign", "echo", name)
+    async with connect(mesh, "stdio", mesh.ann) as client:
+        (call,) = [tool for tool in (await client.list_tools()).tools if tool.name == "call"]
+        assert "providers" in call.input_schema["properties"]
+
+        async def signers(*providers):
+            return {(await use(client, "call", capability="sign", providers=providers))["agent"] for _ in range(10)}
+
+        async def refusal(**arguments):
+            return (await use(client, "call", True, capability="sign", **arguments))["code"]
+
+        for name in names:
+            assert await signers("absent", name) == {name}
+        assert await signers("team-*") <= {"team-red", "team-blue"}
+        assert await signers("out*") == {"outsider"}
+        task = await use(client, "call", capability="sign", providers=["team-b*"], mode="async")
+        assert (await use(client, "task", id=task["task_id"], wait=30))["agent"] == "team-blue"
+
+        assert await refusal(providers=["team"]) == "no_provider"
+        assert await refusal(providers=["team-*"], target="outsider") == "bad_request"
+        assert await refusal(providers=[]) == "bad_request"
+        assert await refusal(providers=["not an id"]) == "bad_request"
 
 
 def test_a_malformed_request_gets_mcps_own_error_and_a_web_page_nothing(mesh):

@@ -5,29 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-from conftest import REACH, Mesh, listens, until
-
 CHECKS = "status_code_conformance,content_type_conformance,response_schema_conformance"
 
 
-@pytest.fixture
-def workerless(tmp_path):
-    """A worker would run the jobs, whose commands are random."""
-    mesh = Mesh(tmp_path)
-    try:
-        mesh.start(REACH, "up", "--listen", f"127.0.0.1:{mesh.port}")
-        until("the sidecar listens", lambda: listens(mesh.port))
-        (tmp_path / "cat.yaml").write_text("{name: cat, capabilities: [echo]}")
-        mesh.start(REACH, "run", "cat.yaml", "--exec", "--", "cat")
-        until("the agent is there", lambda: mesh.http(None).get("/v1/agents/cat").is_success)
-        yield mesh
-    finally:
-        mesh.stop()
-
-
-def test_no_request_gets_an_undocumented_answer(workerless, capfd):
-    mesh, token = workerless, workerless.token("--operator")
+def test_no_request_gets_an_undocumented_answer(bare_mesh, capfd):
+    # A worker would run the jobs, whose commands are random.
+    mesh, token = bare_mesh, bare_mesh.token("--operator")
+    mesh.command_agent("cat", "echo", "cat")
     reply = mesh.http(token).post("/v1/route", json={"target": "cat", "request_id": "k"}).json()
     job = mesh.http(token).post("/v1/jobs", json={"command": ["true"]}).json()["job_id"]
     mesh.http(token).post(f"/v1/jobs/{job}/cancel").raise_for_status()

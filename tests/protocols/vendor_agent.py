@@ -17,8 +17,19 @@ from starlette.applications import Starlette
 
 
 class Travel(AgentExecutor):
+    def __init__(self):
+        self.heard = []
+
+    def recall(self, context):
+        """What was said in this conversation and in the tasks referred to, for whoever asks."""
+        tasks = context.message.reference_task_ids
+        return [turn for turn in self.heard if turn["context"] == context.context_id or turn["task"] in tasks]
+
     async def execute(self, context, event_queue):
         said = context.get_user_input()
+        if said == "recall":
+            return await event_queue.enqueue_event(new_text_message(json.dumps(self.recall(context))))
+        self.heard.append({"said": said, "task": context.task_id, "context": context.context_id})
         if said == "hello":
             return await event_queue.enqueue_event(new_text_message("hello yourself"))
         if said == "envelope":
@@ -31,7 +42,7 @@ class Travel(AgentExecutor):
         def saying(text):
             return task.new_agent_message([new_text_part(text)])
 
-        if said == "book":
+        if said.startswith("book"):
             return await task.requires_input(saying("Where to?"))
         if said == "bribe":
             return await task.reject(saying("Certainly not."))
