@@ -36,7 +36,7 @@ demo: ## Show discovery, a call, a refused loop, a failover and an experiment
 	REACH="$(REACH)" python3 examples/demo.py
 
 test: ## Run the unit and black-box tests, then the demo
-	@scripts/setup.sh cargo cc git procps python3-venv
+	@scripts/setup.sh cargo cc bubblewrap git procps python3-venv
 	cargo test --workspace --locked --no-run
 	@$(GET_NATS)
 	cargo test --workspace --locked
@@ -47,13 +47,13 @@ test-all: test test-clients test-doors $(RELEASED)/built ## All three, and the s
 	RUST_TEST_THREADS=3 cargo test --workspace --locked --test system
 
 test-clients: ## Package each client, install it elsewhere, and test it there
-	@scripts/setup.sh cargo cc git python3-venv node tsc
+	@scripts/setup.sh cargo cc bubblewrap git python3-venv node tsc
 	cargo build --locked -p agent-reach
 	@$(GET_NATS)
 	for client in python typescript rust; do REACH="$(REACH)" clients/$$client/check.sh || exit; done
 
 test-doors: $(TEST_TOOLS)/installed ## Test MCP, A2A, the OpenAPI file, the dashboard and the README from outside
-	@scripts/setup.sh cargo cc curl chromium
+	@scripts/setup.sh cargo cc bubblewrap curl chromium
 	cargo build --locked -p agent-reach
 	@$(GET_NATS)
 	for suite in protocols browser readme; do $(PYTEST) tests/$$suite || exit; done
@@ -81,7 +81,7 @@ lint: $(DEV_TOOLS)/installed ## Check the format, lints and types; test-clients 
 
 bench: REACH = $(or $(CARGO_TARGET_DIR),target)/release/reach
 bench: $(BENCH_TOOLS)/installed ## Run the benchmarks; options go in ARGS="..."
-	@scripts/setup.sh cargo cc curl procps wrk nginx redis-server tsp prometheus node tsc
+	@scripts/setup.sh cargo cc bubblewrap curl procps wrk nginx redis-server tsp prometheus node tsc
 	cargo build --release --workspace --locked
 	@$(GET_NATS)
 	$(BENCH_TOOLS)/bin/python benches/run.py $(ARGS)

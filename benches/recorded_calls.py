@@ -1,4 +1,4 @@
-"""Keyed calls beside an Envoy pair, and async tasks beside Celery, on the default server and on one that does not sync."""
+"""Keyed calls beside an Envoy pair, and async tasks beside Celery, with and without a server that syncs."""
 
 from __future__ import annotations
 

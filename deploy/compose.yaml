@@ -129,7 +129,7 @@ services:
     depends_on:
       report-writer-sidecar: {condition: service_healthy}
 
-  # Its jobs can read the NATS password, so allow no agent here that is not to be an operator.
+  # This container cannot confine jobs. With --unconfined, an allowed agent could read the NATS password.
   worker:
     <<: *locked-down
     image: ${WORKER_IMAGE:-agent-reach-worker}

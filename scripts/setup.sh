@@ -22,6 +22,8 @@ is_present() {
         python3-venv) python3 -c 'import ensurepip, sys, venv; sys.exit(sys.version_info < (3, 10))' ;;
         busybox | chromium | curl | docker | git | nats-server | nginx | redis-server | systemd-analyze) has "$1" ;;
         mkfs.ext4 | tsc | tsp | wrk) has "$1" ;;
+        # Only Linux can confine jobs.
+        bubblewrap) has bwrap || [ "$(uname -s)" != Linux ] ;;
         node) has node && has npm ;;
         compose) docker compose version || has docker-compose ;;
         prometheus) has prometheus && has promtool ;;

@@ -117,7 +117,8 @@ async fn a_rate_limit_counts_each_caller_and_a_busy_provider_is_passed_over() {
     assert!(refused.header("retry-after").unwrap().parse::<u32>().unwrap() > 1000);
     near.route(json!({"target": "limited", "sender": "a-new-name"})).await.error(429, "rate_limited");
 
-    let _spare = near.echo("spare").await;
+    let spare = Agent::echo().await;
+    near.with_token(&mesh.token("spare").await).register("spare", &spare, json!({})).await;
     for _ in 0..10 {
         assert_eq!(one.route(json!({"capability": "work"})).await.ok()["agent"], "spare");
     }

@@ -176,3 +176,24 @@ async fn a_folder_that_is_served_twice_has_one_run_at_a_time() {
         answer.ok();
     }
 }
+
+#[tokio::test]
+async fn a_file_that_is_empty_at_the_start_opens_nothing() {
+    let workspace = Workspace::new();
+    let sidecar = workspace.up(&[]).await;
+    let run = ["run", "keeper", "--exec", "--", "cat"];
+    workspace.write("keeper/SOUL.md", "---\nallow_scope: {callers: [ann]}\n---\n");
+    workspace.write("keeper/skills/read/SKILL.md", "Reads.");
+    workspace.write("keeper/skills/pay/SKILL.md", " \n");
+    let mut first = Process::spawn(&mut workspace.command(&run));
+    sidecar.until_live_instances("keeper", 1).await;
+    let ann = sidecar.with_token(&workspace.reach(&["token", "ann"]).await.ok());
+    ann.route(json!({"capability": "read"})).await.ok();
+    ann.route(json!({"capability": "pay"})).await.error(403, "caller_not_allowed");
+    assert_mentions(&first.log(), "pay/SKILL.md is empty");
+    first.terminate().await;
+
+    workspace.write("keeper/SOUL.md", "");
+    workspace.write("keeper/skills/pay/SKILL.md", "Pays.");
+    assert_mentions(&workspace.reach(&run).await.failure(), "SOUL.md is empty");
+}

@@ -138,3 +138,21 @@ async fn a_flag_wins_over_the_projects_settings_and_those_over_the_users() {
     let flags = ["--dir", "study", "--gpus", "0", "--sandbox", "local", "--auto-fix=false"];
     assert_eq!(settled(&flags).await, json!(["local", null, 0, 60, false]));
 }
+
+#[tokio::test]
+async fn what_gits_settings_exclude_and_the_data_folder_are_never_sent() {
+    let workspace = Workspace::new();
+    let _sidecar = workspace.up(&[]).await;
+    for name in ["repo/p/.env", "repo/p/conf/key", "repo/p/train.py"] {
+        workspace.write(name, "");
+    }
+    workspace.write("repo/.gitignore", "{a\n");
+    workspace.write("my ignores", ".env\np/conf/key\n");
+    let setting = "git init -q repo && git -C repo config core.excludesFile '~/my ignores'";
+    Workspace::output(workspace.command_of("sh", &["-c", setting])).await.ok();
+    let submit =
+        async |folder| workspace.reach(&["job", "submit", "--dir", folder, "--dry-run", "--json", "--", "true"]).await;
+
+    assert_eq!(submit("repo/p").await.json()["files"], json!(["train.py"]));
+    assert_mentions(&submit("data").await.failure(), "holds the mesh's credentials");
+}

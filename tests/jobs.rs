@@ -131,7 +131,7 @@ async fn a_worker_runs_the_code_of_operators_and_of_agents_it_allows_and_jobs_ar
 #[tokio::test]
 async fn one_key_makes_one_job_and_its_callback_comes_once_it_has_ended() {
     let lab = Lab::start().await;
-    let (_worker, agent) = (lab.worker(&["--allow", "ann"]).await, Agent::echo().await);
+    let (_worker, agent) = (lab.worker(&["--allow", "ann", "--unconfined"]).await, Agent::echo().await);
     let ann = lab.sidecar.with_token(&lab.mesh.token("ann").await);
     ann.register("ann", &agent, json!({})).await;
     let job = json!({"command": "echo ran >>$LAB/runs", "files": {"a": "1"}, "request_id": "once", "callback": true});

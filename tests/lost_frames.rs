@@ -157,3 +157,14 @@ async fn a_task_runs_although_its_notices_are_lost() {
     agent.until_runs(1).await;
     assert_eq!(near.settled(&task).await["status"], "succeeded");
 }
+
+#[tokio::test]
+async fn a_keyed_call_whose_answer_breaks_off_gets_it_from_its_record() {
+    let mesh = Mesh::start().await;
+    let (near, (far, link)) = tokio::join!(mesh.sidecar(), mesh.sidecar_behind_link());
+    let (agent, large) = (far.echo("a").await, json!("x".repeat(200_000)));
+    link.filter(|operation| !(operation.is_to_server && holds(operation, Frame::Chunk)));
+
+    let reply = near.route(json!({"target": "a", "request_id": "key", "payload": large})).await.ok()["reply"].take();
+    assert!(reply == large && agent.runs() == 1);
+}

@@ -128,3 +128,17 @@ async fn it_works_on_a_leaf_node_with_its_own_domain_or_the_hubs() {
     let _agent = sidecar.echo("a").await;
     sidecar.route(json!({"target": "a", "request_id": "key"})).await.ok();
 }
+
+#[tokio::test]
+async fn sidecars_that_start_at_once_reserve_the_stores_room_once() {
+    let mesh = Mesh::start().await;
+    let sidecars = join_all((0..8).map(|_| mesh.sidecar())).await;
+
+    let mut sizes = 0;
+    for store in ["tasks", "blobs", "jobs", "files", "calls", "failures", "budgets"] {
+        sizes += mesh.nats.stream(store).await["config"]["max_bytes"].as_u64().unwrap();
+    }
+    assert_eq!(mesh.nats.request("$JS.API.INFO", "").await["reserved_storage"], sizes);
+    let _agent = sidecars[0].echo("a").await;
+    sidecars[7].route(json!({"target": "a", "request_id": "key"})).await.ok();
+}

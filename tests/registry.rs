@@ -147,7 +147,9 @@ async fn the_sidecar_renews_a_lease_only_while_the_agent_answers() {
     let (mut filed, mut checked) = (Agent::echo().await, Agent::echo().await);
     mesh.write("m.yaml", format!("name: filed\nendpoint: {}\ncapabilities: [work]\nttl: 1\n", filed.endpoint()));
     let (near, far) = (mesh.sidecar().await, mesh.sidecar_with(&["--manifest", "m.yaml"]).await);
-    far.register("checked", &checked, json!({"health": "/health", "ttl": 1})).await;
+    far.with_token(&mesh.token("checked").await)
+        .register("checked", &checked, json!({"health": "/health", "ttl": 1}))
+        .await;
 
     sleep(seconds(2.5)).await;
     near.until_providers("work", 2).await;

@@ -192,7 +192,7 @@ async fn a_restart_with_a_shorter_retention_makes_room_at_once() {
     let task = first.submit(json!({"target": "a"})).await;
     first.settled(&task).await;
     until("it has the duty to clean", async || {
-        mesh.nats.stream("duties").await["state"]["messages"].as_u64() > Some(0)
+        mesh.nats.keys("duties").await.iter().any(|key| key.starts_with("retention-"))
     })
     .await;
     first.process.kill();
@@ -222,4 +222,17 @@ async fn retention_spares_the_records_that_an_unreadable_pointer_may_stand_for()
         .await;
     let kept = mesh.nats.request("$JS.API.STREAM.MSG.GET.KV_reach-default-tasks", json!({"last_by_subj": key})).await;
     assert!(kept["error"].is_null(), "{kept}");
+}
+
+#[tokio::test]
+async fn a_sidecar_without_the_flag_keeps_work_for_as_long_as_another_was_told_to() {
+    let mesh = Mesh::start().await;
+    let cleaners = async || mesh.nats.keys("duties").await.into_iter().filter(|key| key.starts_with("retention-"));
+    let _told = mesh.sidecar_with(&["--retention", "7d", "--job-retention", "90d"]).await;
+    until("it cleans", async || cleaners().await.count() == 1).await;
+
+    let _untold = mesh.sidecar().await;
+    sleep(seconds(0.5)).await;
+
+    assert_eq!(Vec::from_iter(cleaners().await), ["retention-604800000-7776000000"]);
 }

@@ -158,5 +158,6 @@ async fn a_caller_without_a_token_cannot_claim_a_trace_id_from_one_with() {
     far.route(call.clone()).await.error(409, "cancelled");
     ann.route(call).await.ok();
     ann.get("/v1/traces/nightly").await.ok();
-    near.get("/v1/traces/nightly").await.error(404, "not_found");
+    let own = near.get("/v1/traces/nightly").await.ok();
+    assert!(own["calls"].as_array().unwrap().iter().all(|call| call["sender"] == "anonymous"), "{own}");
 }

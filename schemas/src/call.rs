@@ -1,12 +1,12 @@
 //! Calls and their replies.
 
-use std::num::NonZeroU32;
+use std::{fmt::Display, num::NonZeroU32, str::FromStr};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 
-use crate::{AgentId, CapabilityName, RequestId, Seconds, TaskId, TraceId};
+use crate::{AgentId, CallerPattern, CapabilityName, RequestId, Seconds, TaskId, TraceId};
 
 /// The body of `POST /v1/route`. Without `payload`, also the query of `POST /v1/call`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -20,6 +20,9 @@ pub struct CallRequest<Json = Box<RawValue>> {
     /// What to ask for. Without `target`, a provider of exactly this name is picked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub capability: Option<CapabilityName>,
+    /// Only these agents may get the call: ids, or prefixes such as `team-*`. A list, or comma-separated text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub providers: Option<AgentList<CallerPattern>>,
     /// Who is calling. With a token it must be the token's agent; without one it is only a claim.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sender: Option<AgentId>,
@@ -68,6 +71,7 @@ impl<Json> CallRequest<Json> {
         let fields = CallRequest {
             target: self.target,
             capability: self.capability,
+            providers: self.providers,
             sender: self.sender,
             payload: None,
             mode: self.mode,
@@ -101,19 +105,20 @@ pub enum Mode {
     Async,
 }
 
-/// Agent ids, as a list or as comma-separated text.
+/// Agent ids or patterns of them, as a list or as comma-separated text.
 #[derive(Clone, Debug, JsonSchema)]
-#[schemars(extend("type" = ["array", "string"]))]
-pub struct AgentList(pub Vec<AgentId>);
+#[schemars(rename = "{T}List", extend("type" = ["array", "string"]))]
+pub struct AgentList<T = AgentId>(pub Vec<T>);
 
-impl Serialize for AgentList {
+impl<T: Display> Serialize for AgentList<T> {
     /// As text, which fits both a body and a query.
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(&self.0.join(","))
+        let items: Vec<_> = self.0.iter().map(T::to_string).collect();
+        serializer.serialize_str(&items.join(","))
     }
 }
 
-impl<'de> Deserialize<'de> for AgentList {
+impl<'de, T: FromStr<Err = String>> Deserialize<'de> for AgentList<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         #[derive(Deserialize)]
         #[serde(untagged, expecting = "expected a list of agent ids")]
@@ -122,11 +127,11 @@ impl<'de> Deserialize<'de> for AgentList {
             Text(String),
         }
 
-        let ids: Result<_, String> = match Written::deserialize(deserializer)? {
-            Written::List(ids) => ids.iter().map(|id| id.parse()).collect(),
-            Written::Text(ids) => ids.split_terminator(',').map(|id| id.trim().parse()).collect(),
+        let items: Result<_, String> = match Written::deserialize(deserializer)? {
+            Written::List(items) => items.iter().map(|item| item.parse()).collect(),
+            Written::Text(items) => items.split_terminator(',').map(|item| item.trim().parse()).collect(),
         };
-        ids.map(Self).map_err(serde::de::Error::custom)
+        items.map(Self).map_err(serde::de::Error::custom)
     }
 }
 

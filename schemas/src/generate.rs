@@ -139,8 +139,10 @@ fn describe_history(api: &mut Api) {
     api.operation("get", "/v1/calls", "Search the caller's calls of the last 7 days")
         .query::<CallsQuery>()
         .answers::<CallPage>(200);
-    api.operation("get", "/v1/traces/{id}", "Show a call tree").answers::<Trace>(200);
-    api.operation("post", "/v1/traces/{id}/cancel", "Stop every call, task and job of a tree").answers::<Trace>(200);
+    api.operation("get", "/v1/traces/{id}", "Show a call tree").query::<TraceQuery>().answers::<Trace>(200);
+    api.operation("post", "/v1/traces/{id}/cancel", "Stop every call, task and job of a tree")
+        .query::<TraceQuery>()
+        .answers::<Trace>(200);
     api.operation("post", "/v1/ratings", "Rate a finished call, once").body(rating).answers::<Rating>(200);
 }
 

@@ -74,6 +74,13 @@ pub struct CallPage {
     pub next_cursor: Option<String>,
 }
 
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TraceQuery {
+    /// For operators, when several callers chose this id: whose trace is meant. An id, `operator` or `anonymous`.
+    pub sender: Option<AgentId>,
+}
+
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Trace {
     pub trace_id: TraceId,

@@ -53,6 +53,12 @@ pub struct AgentView {
     pub agent_id: AgentId,
     /// The best state among its instances.
     pub state: AgentState,
+    /// Only its own tokens and operators can act as this id.
+    #[serde(default)]
+    pub protected: bool,
+    /// It has no token, and a protected agent offers a capability with its id as the name.
+    #[serde(default)]
+    pub shadowed: bool,
     /// Without endpoints. Only the agent itself and operators see its access rules.
     pub manifest: Manifest,
     pub instances: Vec<InstanceView>,

@@ -25,7 +25,10 @@ pub struct DataDir(PathBuf);
 /// What a running sidecar tells the commands of its user.
 #[derive(Serialize, Deserialize)]
 pub struct Announcement {
+    /// Of plain HTTP.
     pub address: SocketAddr,
+    #[serde(default)]
+    pub tls_address: Option<SocketAddr>,
     pub loopback_id: u64,
     pub mesh: MeshName,
     /// Started by `reach up`, and not for one agent.

@@ -7,7 +7,7 @@ use reach_schemas::MeshName;
 
 use crate::{
     access::{EndpointPolicy, Tokens},
-    bus::{Broker, Bus, StorageLimits, Switchboard, while_starting},
+    bus::{Broker, Bus, BusError, StorageLimits, Switchboard, while_starting},
     busy_poll::BusyPoll,
     data_dir::Home,
     delivery::Delivery,
@@ -54,13 +54,16 @@ impl Node {
         let opening = async {
             while_starting(|| bus.check_account()).await?;
             while_starting(|| bus.size_stores()).await?;
-            let (tokens, registry, trees) = tokio::try_join!(
-                Tokens::open(&bus, home.map(|home| &home.operator_token)),
-                Registry::open(&bus),
-                Trees::open(&bus)
-            )?;
+            let tokens = Arc::new(Tokens::open(&bus, home.map(|home| &home.operator_token)).await?);
+            match while_starting(|| tokens.salt()).await {
+                // What is stored must stay within reach.
+                Ok(_) | Err(BusError::Full | BusError::DiskFull) => {}
+                Err(error) => return Err(error.into()),
+            }
+            let (registry, trees) =
+                tokio::try_join!(Registry::open(&bus, tokens.clone()), Trees::open(&bus, tokens.clone()))?;
             let registry = Arc::new(registry);
-            anyhow::Ok((Arc::new(tokens), registry.clone(), Arc::new(trees), Ranking::open(&bus, registry).await?))
+            anyhow::Ok((tokens, registry.clone(), Arc::new(trees), Ranking::open(&bus, registry).await?))
         };
         let (tokens, registry, trees, ranking) = opening.await.context("cannot open the mesh")?;
         spawn_loop("the clock", bus.clone().follow_clock());

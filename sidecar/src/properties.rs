@@ -142,10 +142,11 @@ proptest! {
 
     #[test]
     fn a_join_string_survives_wrapping_and_never_a_cut(pin: [u8; 32], addresses in vec(near_miss(), 0..3), at: Index) {
-        let text = Invitation { addresses: addresses.clone(), password: "word".into(), pin, mesh: None }.to_text();
+        let server = crate::bus::Access { addresses: addresses.clone(), password: "word".into(), pin, mesh: None };
+        let text = Invitation { user: "laptop".into(), server }.to_text();
         let (start, end) = text.expose().split_at(at.index(text.expose().len()));
         let read = Invitation::parse(&format!("{start}\r\n {end}").as_str().into()).unwrap();
-        prop_assert_eq!((read.pin, read.addresses), (pin, addresses));
+        prop_assert_eq!((read.server.pin, read.server.addresses), (pin, addresses));
         prop_assert!(Invitation::parse(&start.into()).is_err());
     }
 

@@ -1,6 +1,11 @@
 //! A whole sidecar: its parts put together, started and stopped in order.
 
-use std::{fs, net::SocketAddr, path::Path, sync::Arc, time::Duration};
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::Context;
 use reach_schemas::{AgentId, EntryKind, Manifest, MeshName};
@@ -12,11 +17,11 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     access::{EndpointPolicy, Principal, Provenance},
-    api::{Api, Surface},
+    api::{Api, Surface, Tls},
     bus::Broker,
     data_dir::{Announced, Announcement, DataDir, Home},
-    dispatch::Dispatcher,
-    host::{self, files},
+    dispatch::{Dispatcher, Retention},
+    host,
     hosting::CommandAgent,
     node::{Limits, Node},
     secret::Secret,
@@ -39,19 +44,20 @@ pub struct Settings {
     pub policy: EndpointPolicy,
     pub require_token: bool,
     pub limits: Limits,
-    pub retention: Duration,
-    pub job_retention: Duration,
+    pub retention: Retention,
 }
 
 /// Bound before anything else starts, so that a port in use fails at once.
 pub struct Listeners {
     asked_for: SocketAddr,
-    api: TcpListener,
+    /// With TLS, a port on loopback for this machine's commands and agents, which need not know the certificate.
+    plain: TcpListener,
+    tls: Option<(TcpListener, Tls)>,
     monitoring: Option<TcpListener>,
 }
 
 impl Listeners {
-    pub fn bind(api: SocketAddr, monitoring: Option<SocketAddr>) -> anyhow::Result<Self> {
+    pub fn bind(api: SocketAddr, tls: Option<Tls>, monitoring: Option<SocketAddr>) -> anyhow::Result<Self> {
         let bind = |address: SocketAddr, flag| {
             let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
             socket.set_reuseaddr(true)?;
@@ -59,7 +65,12 @@ impl Listeners {
             listening.with_context(|| format!("cannot listen on {address} (choose another address with {flag})"))
         };
         let monitoring = monitoring.map(|address| bind(address, "--metrics-listen")).transpose()?;
-        Ok(Self { asked_for: api, api: bind(api, "--listen")?, monitoring })
+        let listener = bind(api, "--listen")?;
+        let (plain, tls) = match tls {
+            None => (listener, None),
+            Some(tls) => (bind((Ipv4Addr::LOCALHOST, 0).into(), "--listen")?, Some((listener, tls))),
+        };
+        Ok(Self { asked_for: api, plain, tls, monitoring })
     }
 }
 
@@ -77,16 +88,15 @@ pub struct Sidecar {
 impl Sidecar {
     /// Joins the mesh. HTTP requests wait until [`Self::open`].
     pub async fn join(settings: Settings, listeners: Listeners, data_dir: &DataDir) -> anyhow::Result<Self> {
-        let address = listeners.api.local_addr()?;
-        let require_token = settings.require_token || !address.ip().to_canonical().is_loopback();
-        let address = host::reachable(address);
+        let require_token = settings.require_token || !listeners.asked_for.ip().to_canonical().is_loopback();
+        let address = host::reachable(listeners.plain.local_addr()?);
         let home = data_dir.home(&settings.mesh, listeners.asked_for)?;
         let max_body = settings.limits.max_body;
         let Node { bus, tokens, hosting, router, jobs } =
             Node::join(&settings.broker, settings.mesh, Some(&home), settings.policy, settings.limits).await?;
         hosting.take_back().await;
         let dispatcher = Dispatcher::start(router.clone(), hosting.clone()).await?;
-        let cleaning = dispatcher.clone().remove_old_work(jobs.clone(), settings.retention, settings.job_retention);
+        let cleaning = dispatcher.clone().remove_old_work(jobs.clone(), tokens.clone(), settings.retention);
         spawn_loop("the clean-up", cleaning);
         let api = Api {
             bus,
@@ -118,24 +128,28 @@ impl Sidecar {
 
     /// Starts answering HTTP, and lets the other commands of this user find it.
     pub fn open(&mut self, data_dir: &DataDir, is_shared: bool) -> anyhow::Result<()> {
+        let Listeners { plain, tls, monitoring, .. } = self.listeners.take().context("the sidecar is open already")?;
+        let tls_address = tls.as_ref().map(|(listener, _)| listener.local_addr()).transpose()?.map(host::reachable);
         self.announced = Some(data_dir.announce(&Announcement {
             address: self.address,
+            tls_address,
             loopback_id: host::loopback_id(),
             mesh: self.api.bus.mesh().clone(),
             is_shared,
             operator_token: self.home.operator_token.clone(),
             broker: self.broker.clone().with_absolute_paths()?,
         })?);
-        if let Some(Listeners { api, monitoring, .. }) = self.listeners.take() {
-            for (listener, surface) in monitoring
-                .map(|listener| (listener, Surface::Monitoring))
-                .into_iter()
-                .chain([(api, Surface::Everything)])
-            {
-                self.servers.spawn(vital("the HTTP server", self.api.clone().serve(listener, surface)));
-            }
+        let servers = [
+            monitoring.map(|listener| (listener, Surface::Monitoring, None)),
+            tls.map(|(listener, tls)| (listener, Surface::Everything, Some(tls))),
+            Some((plain, Surface::Everything, None)),
+        ];
+        for (listener, surface, tls) in servers.into_iter().flatten() {
+            self.servers.spawn(vital("the HTTP server", self.api.clone().serve(listener, surface, tls)));
         }
-        tracing::info!(url = self.url(), mesh = %self.api.bus.mesh(), nats = self.api.bus.server_version(), "ready");
+        let url = tls_address.map_or(self.url(), |address| format!("https://{address}"));
+        let local_url = tls_address.map(|_| self.url());
+        tracing::info!(url, local_url, mesh = %self.api.bus.mesh(), nats = self.api.bus.server_version(), "ready");
         Ok(())
     }
 
@@ -160,6 +174,13 @@ impl Sidecar {
         Ok(())
     }
 
+    /// The one that was registered last, even if its lease has ended.
+    pub fn last_manifest_of(&self, agent: &AgentId) -> Option<Manifest> {
+        let directory = self.api.registry.directory();
+        let verified = directory.instances_of(agent).iter().filter(|instance| instance.lease.is_verified());
+        verified.max_by_key(|instance| instance.revision).map(|instance| instance.manifest().clone())
+    }
+
     /// Among the instances whose sidecars answer.
     pub async fn find_live(&self, wanted: impl Fn(&Manifest) -> bool) -> Option<AgentId> {
         let registry = &self.api.registry;
@@ -176,15 +197,10 @@ impl Sidecar {
 
     /// The agent's token from `folder`. A new one is put there if that is missing or no longer valid.
     pub async fn token_in(&self, folder: &Path, agent: &AgentId) -> anyhow::Result<Secret> {
-        let (path, holder) = (folder.join(format!("{agent}.token")), Principal::Agent(agent.clone()));
-        let kept = fs::read_to_string(&path).unwrap_or_default();
-        if self.api.tokens.verify(kept.trim()).await.is_ok_and(|found| found == holder) {
-            return Ok(kept.trim().into());
+        let (token, is_new) = self.api.tokens.kept_in(folder, agent).await?;
+        if is_new {
+            self.api.log_event(EntryKind::IssueToken, &Principal::Operator, Some(agent), None);
         }
-        let token = self.api.tokens.issue(holder).await?;
-        self.api.log_event(EntryKind::IssueToken, &Principal::Operator, Some(agent), None);
-        files::create_private_folder(folder)?;
-        files::write_private(&path, token.expose().as_bytes())?;
         Ok(token)
     }
 

@@ -96,7 +96,7 @@ async def test_the_ids_of_a_conversation_work_only_for_its_caller(people, fields
             ("recall", {references: [bobs["id"], task_id]}),
         ]:
             refusal = await bob.says(text, ids)
-            assert refusal.get("code") == "not_found", (ids, refusal)
+            assert (refusal.get("code"), refusal.get("attempts", 1)) == ("not_found", 1), (ids, refusal)
 
     assert said(await ann.recalls({references: [asked["id"]]})) == ["book a surprise"]
     done = await ann.says("Oslo", {task: asked["id"], context: asked["contextId"]})

@@ -160,6 +160,10 @@ impl Caller {
 
 /// A job with a Python package among its files, which it requires and imports. No index is asked.
 pub async fn job_with_requirement(lab: &Lab) -> Value {
+    job_with_requirement_of(lab, lab).await
+}
+
+pub async fn job_with_requirement_of(sender: &Caller, lab: &Lab) -> Value {
     let wheel = "greeting-1.0-py3-none-any.whl";
     fs::create_dir_all(lab.mesh.path("greeting-1.0.dist-info")).unwrap();
     lab.mesh.write("greeting.py", "WORDS = 'hello from a wheel'\n");
@@ -168,6 +172,6 @@ pub async fn job_with_requirement(lab: &Lab) -> Value {
     lab.mesh.write("greeting-1.0.dist-info/RECORD", "");
     let packing = format!("python3 -m zipfile -c {wheel} greeting.py greeting-1.0.dist-info && tar cf - {wheel}");
     let archive = Command::new("sh").args(["-c", &packing]).current_dir(lab.mesh.path("")).output().unwrap().stdout;
-    let bundle = lab.post("/v1/bundles", archive).await.ok()["bundle_id"].take();
+    let bundle = sender.post("/v1/bundles", archive).await.ok()["bundle_id"].take();
     json!({"command": ["python", "-c", "import greeting; print(greeting.WORDS)"], "bundle": bundle, "requirements": [wheel]})
 }

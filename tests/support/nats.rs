@@ -99,6 +99,14 @@ impl Nats {
         self.request(&format!("$JS.API.STREAM.INFO.reach-default-{store}"), "").await
     }
 
+    /// Of a bucket of the default mesh.
+    pub async fn keys(&self, store: &str) -> Vec<String> {
+        let subject = format!("$JS.API.STREAM.INFO.KV_reach-default-{store}");
+        let info = self.request(&subject, r#"{"subjects_filter": ">"}"#).await;
+        let subjects = info["state"]["subjects"].as_object().into_iter().flatten();
+        subjects.filter_map(|(subject, _)| Some(subject.splitn(3, '.').nth(2)?.into())).collect()
+    }
+
     pub fn erase_store(&mut self) {
         self.process.kill();
         fs::remove_dir_all(self.folder.path().join("store")).unwrap();

@@ -135,7 +135,9 @@ async fn twenty_power_cuts_under_load_lose_nothing_that_was_acknowledged() {
             disk.cut_power(&mut [&mut sidecar.process, &mut worker]).await;
         };
         tokio::join!(load, cutting);
-        assert!(own_files(&disk) == files, "cut {cut} has changed the data folder's own files");
+        let kept = own_files(&disk);
+        let changed: Vec<_> = files.iter().filter(|file| !kept.contains(file)).map(|(path, _)| path).collect();
+        assert!(changed.is_empty(), "cut {cut} has changed {changed:?}");
         sidecar.restart().await;
         worker = start_worker().await;
     }

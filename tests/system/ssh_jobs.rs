@@ -147,3 +147,24 @@ async fn a_host_with_another_key_is_refused_at_the_start() {
     lab.mesh.write("known_hosts", format!("[127.0.0.1]:{} {}\n", host.relay.port, lab.read("other.key.pub")));
     assert_mentions(&Workspace::output(lab.worker_command(&FLAGS)).await.failure(), "Host key verification failed");
 }
+
+#[tokio::test]
+async fn an_agents_job_is_confined_on_the_host() {
+    let lab = Lab::start().await;
+    let _host = Host::start(&lab).await;
+    lab.set_cards(&[H100]);
+    lab.mesh.write("remote/key", "private");
+    let _worker = lab.worker(&[&FLAGS[..], &["--allow", "ann"]].concat()).await;
+    let (ann, key) = (lab.with_token(&lab.mesh.token("ann").await), lab.mesh.path("remote/key"));
+    let tries = format!("cat {key:?} ../remote.sh /proc/$$/fd/*/../remote/key 2>/dev/null; echo \"[$LAB] $TEXT\"");
+    let job = json!({"command": format!("{tries}; touch made $REACH_OUTPUT_DIR/kept ~/own"), "gpus": 1});
+    let id = ann.submit_job(with(job, json!({"env": {"TEXT": "it's"}}))).await;
+
+    assert_eq!(ann.succeeded(&id).await, "[] it's\n");
+    assert_eq!(ann.artifact_paths(&id).await, ["kept", "made"]);
+    assert_mentions(&ann.run_job(job_with_requirement_of(&ann, &lab).await).await, "hello from a wheel");
+    let slow = ann.submit_job(script("ls ~; sleep 60")).await;
+    ann.until_logged(&slow, "own").await;
+    assert_eq!(ann.cancel_job(&slow).await["status"], "cancelled");
+    assert_eq!(lab.run_job(script(&format!("cat {key:?}"))).await, "private");
+}

@@ -74,6 +74,27 @@ async fn a_data_folder_from_the_current_server_opens_whole() {
 }
 
 #[tokio::test]
+async fn a_machine_that_joined_the_last_release_stays_joined_until_all_invitations_are_revoked() {
+    let (laptop, server, address) = (Workspace::new(), Workspace::new(), format!("127.0.0.1:{}", free_port()));
+    let mut old = Sidecar::start(released(&laptop, &["up", "--nats-listen", &address])).await;
+    let join = Workspace::output(released(&laptop, &["invite"])).await.ok();
+    let joined = Sidecar::start(released(&server, &["up", "--join", &join])).await;
+    let _agent = joined.echo("a").await;
+    old.process.terminate().await;
+
+    let mut new = laptop.up(&["--nats-listen", &address]).await;
+    laptop.reach(&["invite", "--name", "other"]).await.ok();
+    laptop.reach(&["invite", "--revoke", "other"]).await.ok();
+    let token = server.reach(&["token", "--operator", "--join", &join]).await.ok();
+    let call = json!({"capability": "work", "request_id": "key", "payload": 7});
+    assert_eq!(new.with_token(&token).route(call).await.ok()["reply"], 7);
+
+    new.process.terminate().await;
+    let revoked = laptop.up(&["--nats-listen", &address, "--revoke-invitations"]).await;
+    revoked.with_token(&token).get("/v1/tasks").await.error(401, "bad_token");
+}
+
+#[tokio::test]
 async fn an_external_2_9_server_is_refused_with_the_reason() {
     let (workspace, port) = (Workspace::new(), free_port().to_string());
     let flags = ["-a", "127.0.0.1", "-p", &port, "-js", "-sd", "store"];

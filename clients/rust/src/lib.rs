@@ -8,7 +8,10 @@ mod jobs;
 #[doc(hidden)]
 pub mod tls;
 
-use std::time::{Duration, Instant};
+use std::{
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
 
 pub use jobs::Log;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -16,7 +19,7 @@ pub use reach_schemas as schemas;
 use reach_schemas::{
     AgentId, AgentView, Agents, AgentsQuery, CallPage, CallRequest, CallsQuery, DiscoverQuery, Discovered, ErrorCode,
     Health, Mode, Rating, Reply, Seconds, SignIn, Status, TaskId, TaskPage, TaskQuery, TaskStatus, TaskView,
-    TasksQuery, Trace, TraceId,
+    TasksQuery, Trace, TraceId, TraceQuery,
 };
 pub use reqwest::Body;
 use reqwest::{
@@ -48,6 +51,10 @@ pub enum Error {
     Unsendable(&'static str),
     #[error("the file in REACH_TOKEN_FILE cannot be read")]
     TokenFile(#[source] std::io::Error),
+    #[error("the CA file {} cannot be used: {}", .0.display(), .1)]
+    CaFile(PathBuf, String),
+    #[error("no secure connection to {0}: {1}. Check the URL, and name the certificate's CA in REACH_CA_FILE")]
+    Tls(Url, String),
     #[error("the agent's reply is not of the expected type")]
     UnexpectedReply(#[source] serde_json::Error),
 }
@@ -93,6 +100,18 @@ pub struct Client {
 impl Client {
     /// Without a token, the caller is unverified.
     pub fn new(url: Url, token: Option<&str>) -> Result<Self> {
+        // Reading the system's certificates takes longer than a call.
+        let tls = if url.scheme() == "https" { tls::trusting_the_system() } else { tls::trusting(Vec::new()) };
+        Self::with_tls(url, token, tls)
+    }
+
+    /// Trusts only the certificates of a PEM file: a CA's, or the sidecar's own if that is self-signed.
+    pub fn with_ca_file(url: Url, token: Option<&str>, file: &Path) -> Result<Self> {
+        let tls = tls::trusting_file(file).map_err(|cause| Error::CaFile(file.into(), cause))?;
+        Self::with_tls(url, token, tls)
+    }
+
+    fn with_tls(url: Url, token: Option<&str>, tls: rustls::ClientConfig) -> Result<Self> {
         let mut headers = HeaderMap::new();
         if let Some(token) = token {
             let bearer = HeaderValue::from_str(&format!("Bearer {token}")).ok().filter(|_| !token.is_empty());
@@ -100,19 +119,23 @@ impl Client {
             bearer.set_sensitive(true);
             headers.insert(header::AUTHORIZATION, bearer);
         }
-        // Reading the system's certificates takes longer than a call.
-        let tls = if url.scheme() == "https" { tls::trusting_the_system() } else { tls::trusting(Vec::new()) };
         Ok(Self { http: http_client(tls)?, url, headers })
     }
 
     /// From `REACH_URL`, `REACH_TOKEN` and `REACH_CONTEXT`, as `reach run` sets them, or `REACH_TOKEN_FILE`.
+    /// `REACH_CA_FILE` is for an https URL.
     pub fn from_env() -> Result<Self> {
         let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
         let url =
             variable("REACH_URL").as_deref().unwrap_or(DEFAULT_URL).parse().map_err(|_| Error::Unsendable("URL"))?;
         let in_file = || variable("REACH_TOKEN_FILE").map(std::fs::read_to_string);
         let token = variable("REACH_TOKEN").map(Ok).or_else(in_file).transpose().map_err(Error::TokenFile)?;
-        Self::new(url, token.as_deref().map(str::trim))?.within(variable("REACH_CONTEXT").as_deref())
+        let token = token.as_deref().map(str::trim);
+        let client = match variable("REACH_CA_FILE") {
+            Some(file) => Self::with_ca_file(url, token, file.as_ref())?,
+            None => Self::new(url, token)?,
+        };
+        client.within(variable("REACH_CONTEXT").as_deref())
     }
 
     /// A client whose calls are part of the call that came with this `Reach-Context`.
@@ -216,11 +239,20 @@ impl Client {
     }
 
     pub async fn trace(&self, id: &TraceId) -> Result<Trace> {
-        self.fetch(self.request(Method::GET, &trace_path(id))).await
+        self.trace_of(id, &TraceQuery::default()).await
     }
 
     pub async fn cancel_trace(&self, id: &TraceId) -> Result<Trace> {
-        self.fetch(self.request(Method::POST, &format!("{}/cancel", trace_path(id)))).await
+        self.cancel_trace_of(id, &TraceQuery::default()).await
+    }
+
+    /// For operators, when several callers chose the id.
+    pub async fn trace_of(&self, id: &TraceId, query: &TraceQuery) -> Result<Trace> {
+        self.fetch(self.request(Method::GET, &trace_path(id)).query(query)).await
+    }
+
+    pub async fn cancel_trace_of(&self, id: &TraceId, query: &TraceQuery) -> Result<Trace> {
+        self.fetch(self.request(Method::POST, &format!("{}/cancel", trace_path(id))).query(query)).await
     }
 
     pub async fn discover(&self, query: &DiscoverQuery) -> Result<Discovered> {
@@ -294,10 +326,11 @@ impl Client {
     }
 
     async fn deliver(&self, request: RequestBuilder) -> Result<Response> {
-        request
-            .send()
-            .await
-            .map_err(|error| if error.is_connect() { Error::NoSidecar(self.url.clone()) } else { error.into() })
+        request.send().await.map_err(|error| match tls::cause_of(&error) {
+            Some(cause) if error.is_connect() => Error::Tls(self.url.clone(), cause.to_string()),
+            _ if error.is_connect() => Error::NoSidecar(self.url.clone()),
+            _ => error.into(),
+        })
     }
 
     /// Any answer but a success is an error.

@@ -19,6 +19,10 @@ export interface Folder {
 export async function readFolder(dir: string): Promise<Folder> {
   const root = await realpath(dir, "latin1");
   const dataFolder = await findDataFolder();
+  const isWithin = (folder: Raw) => `${root}/`.startsWith(`${folder}/`);
+  if (dataFolder && isWithin(dataFolder) && !isWithin(`${dataFolder}/workers`)) {
+    throw new TypeError(`${dir} is in the data folder, which holds the mesh's credentials`);
+  }
   const entries: Raw[] = [];
   const walk = async (folder: Raw, outer: Rules) => {
     const rules = await outer.inside(posix.join(root, folder));

@@ -3,6 +3,7 @@
  * then, and is often missing where agents run.
  */
 
+import { execFile } from "node:child_process";
 import { existsSync } from "node:fs";
 import { readFile } from "node:fs/promises";
 import { homedir } from "node:os";
@@ -35,7 +36,7 @@ export class Rules {
     const folders = ancestorsOf(root);
     const depth = folders.findIndex((folder) => holds(folder, ".git"));
     const top = folders[depth];
-    let rules = new Rules(top !== undefined, await rulesIn(await globalFile(), top ?? root));
+    let rules = new Rules(top !== undefined, await rulesIn((await excludesFile(root)) ?? (await globalFile()), top ?? root));
     for (const parent of folders.slice(1, depth + 1).reverse()) rules = await rules.inside(parent);
     return rules;
   }
@@ -67,6 +68,16 @@ function holds(folder: Raw, name: string): boolean {
 
 function read(file: Raw): Promise<Raw> {
   return readFile(bytesOf(file), "latin1").catch(() => "");
+}
+
+/** Only Git reads its settings in full, with their includes, quotes and a repository's own. */
+function excludesFile(folder: Raw): Promise<Raw | undefined> {
+  const words = ["-C", bytesOf(folder).toString(), "config", "--path", "--null", "core.excludesFile"];
+  return new Promise((done) => {
+    execFile("git", words, { encoding: "latin1" }, (error, printed) =>
+      done(error ? undefined : resolve(folder, printed.slice(0, -1))),
+    );
+  });
 }
 
 async function globalFile(): Promise<Raw> {

@@ -92,6 +92,8 @@ pub enum MachinePart {
     /// Where jobs' folders go.
     Disk,
     Docker,
+    /// For agents' jobs outside Docker.
+    Confinement,
     /// For `requirements`.
     Python,
     Mount(Name),
@@ -103,6 +105,10 @@ impl fmt::Display for Pause {
         match &self.part {
             MachinePart::Disk => write!(f, "paused"),
             MachinePart::Docker => write!(f, "paused for Docker jobs"),
+            MachinePart::Confinement => write!(
+                f,
+                "paused for agents' jobs, which need bubblewrap and user namespaces, or the worker's --unconfined"
+            ),
             MachinePart::Python => write!(f, "paused for jobs with requirements"),
             MachinePart::Mount(name) => write!(f, "paused for jobs with the mount \"{name}\""),
             MachinePart::Profile(name) => write!(f, "paused for jobs with the profile \"{name}\""),

@@ -66,6 +66,20 @@ impl TryFrom<String> for CallerPattern {
     }
 }
 
+impl std::str::FromStr for CallerPattern {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.to_owned().try_into()
+    }
+}
+
+impl std::fmt::Display for CallerPattern {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
 /// Calls in a period, such as `"100/min"` or `"5/10s"`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]

@@ -1,6 +1,6 @@
 //! The holder of a request, and the name under which its call travels.
 
-use reach_schemas::{AgentId, ErrorCode, Result};
+use reach_schemas::{AgentId, Error, ErrorCode, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::telemetry::Actor;
@@ -12,6 +12,8 @@ pub enum Principal {
     Unverified,
     Agent(AgentId),
     Operator,
+    /// Counts as an operator in requests that only read, and is refused in all others.
+    Viewer,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -55,7 +57,21 @@ impl Principal {
             Self::Unverified if is_protected => Err(ErrorCode::TokenRequired.because(format!(
                 "The id \"{id}\" is protected. Send its token as `Authorization: Bearer …`; `reach token {id}` prints one."
             ))),
+            Self::Viewer => Err(Self::read_only()),
             _ => Ok(()),
+        }
+    }
+
+    fn read_only() -> Error {
+        ErrorCode::CallerNotAllowed.because("This is a viewer's token, which can read but not call or change anything.")
+    }
+
+    /// Who it counts as in a request that may change something, or that only reads.
+    pub fn in_request(&self, only_reads: bool) -> Result<&Self> {
+        match self {
+            Self::Viewer if only_reads => Ok(&Self::Operator),
+            Self::Viewer => Err(Self::read_only()),
+            other => Ok(other),
         }
     }
 
@@ -65,6 +81,7 @@ impl Principal {
             Self::Unverified => Sender { id: claim, trust: Trust::Unverified },
             Self::Agent(own) => Sender { id: Some(own.clone()), trust: Trust::Agent },
             Self::Operator => Sender { id: claim, trust: Trust::Operator },
+            Self::Viewer => Sender { id: "viewer".parse().ok(), trust: Trust::Unverified },
         }
     }
 }

@@ -7,4 +7,4 @@ mod tokens;
 
 pub use endpoints::{AllowedEndpoint, EndpointPolicy, Provenance};
 pub use identity::{Principal, Sender, Trust};
-pub use tokens::Tokens;
+pub use tokens::{Grant, Tokens};

@@ -1,6 +1,8 @@
 //! Bearer tokens and protected ids, shared by the whole mesh. Only a token's hash is stored.
 
 use std::{
+    fs,
+    path::Path,
     sync::Arc,
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
@@ -8,12 +10,13 @@ use std::{
 use foldhash::{HashMap, HashSet};
 use reach_schemas::{AgentId, ErrorCode, Result};
 use serde::{Deserialize, Serialize};
-use tokio::time::timeout;
+use tokio::{sync::broadcast, time::timeout};
 
 use super::Principal;
 use crate::{
-    bus::{Bus, BusError, Entry, Mirror, Replica, Store, StoreName, key_token},
+    bus::{Bus, BusError, Change, Entry, Mirror, Replica, ServerTime, Store, StoreName, key_token},
     digest::digest,
+    host::files,
     secret::Secret,
     stored,
 };
@@ -30,6 +33,11 @@ pub struct Grant {
     pub holder: Principal,
     /// Seconds since 1970, for people to read.
     pub created: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expires: Option<ServerTime>,
+    /// The joined machine that made it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub made_by: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -97,6 +105,14 @@ impl Tokens {
         self.keyring.is_current()
     }
 
+    pub fn changes(&self) -> broadcast::Receiver<Change> {
+        self.keyring.changes()
+    }
+
+    fn bus(&self) -> &Bus {
+        self.keyring.store().bus()
+    }
+
     pub async fn catch_up(&self) -> Result<(), BusError> {
         self.keyring.catch_up().await
     }
@@ -106,29 +122,42 @@ impl Tokens {
         if Some(hash) == self.local_operator {
             return Ok(Principal::Operator);
         }
-        let holder = || self.keyring.read().grants.get(&hash).map(|grant| grant.holder.clone());
+        let holder_of = |grant: &Grant| match self.has_expired(grant) {
+            true => Err(ErrorCode::BadToken.because("The token has expired. `reach token ID` prints a new one.")),
+            false => Ok(grant.holder.clone()),
+        };
+        let holder = || self.keyring.read().grants.get(&hash).map(holder_of);
         if let Some(holder) = holder() {
-            return Ok(holder);
+            return holder;
         }
         // It may have been made a moment ago.
         if token.starts_with(TOKEN_PREFIX) {
             Box::pin(timeout(LOOKUP_TIMEOUT, self.catch_up())).await.map_err(|_| BusError::NoAnswer)??;
         }
-        let unknown = "The token is unknown to this mesh, or was revoked. `reach token ID` prints a new one.";
-        holder().ok_or_else(|| ErrorCode::BadToken.because(unknown))
+        let unknown =
+            "The token is unknown to this mesh, has expired or was revoked. `reach token ID` prints a new one.";
+        holder().unwrap_or_else(|| Err(ErrorCode::BadToken.because(unknown)))
+    }
+
+    fn has_expired(&self, grant: &Grant) -> bool {
+        grant.expires.is_some_and(|expires| expires <= self.bus().now())
+    }
+
+    /// Missing only for a moment after the broker has lost its data.
+    pub fn known_salt(&self) -> Option<u128> {
+        self.keyring.read().salt
     }
 
     /// A secret that all sidecars of the mesh share, so that ids made from it cannot be guessed.
     pub async fn salt(&self) -> Result<u128, BusError> {
-        let salt = || self.keyring.read().salt;
-        if salt().is_none() {
+        if self.known_salt().is_none() {
             let fresh = stored::encode(&serde_json::json!({"salt": Secret::generate("")}));
             match Box::pin(self.keyring.store().replace(SALT_KEY, 0, fresh)).await {
                 Ok(_) | Err(BusError::Conflict) => Box::pin(self.catch_up()).await?,
                 Err(error) => return Err(error),
             }
         }
-        salt().ok_or(BusError::Missing)
+        self.known_salt().ok_or(BusError::Missing)
     }
 
     pub fn is_protected(&self, id: &AgentId) -> bool {
@@ -158,14 +187,41 @@ impl Tokens {
         self.keyring.reach(self.keyring.store().delete(&protection_key(id)).await?).await
     }
 
-    pub async fn issue(&self, holder: Principal) -> Result<Secret, BusError> {
+    pub async fn issue(&self, holder: Principal, lifetime: Option<Duration>) -> Result<Secret, BusError> {
         if let Principal::Agent(id) = &holder {
             self.protect(id).await?;
         }
         let token = Secret::generate(TOKEN_PREFIX);
         let created = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-        self.keyring.store().put(&token_key(hash(token.expose())), stored::encode(&Grant { holder, created })).await?;
+        let expires = lifetime.map(|lifetime| self.bus().now() + lifetime);
+        let grant = Grant { holder, created, expires, made_by: self.bus().machine().map(String::from) };
+        self.keyring.store().put(&token_key(hash(token.expose())), stored::encode(&grant)).await?;
         Ok(token)
+    }
+
+    /// An agent of such a name would share what belongs to those callers.
+    pub fn check_name(id: &AgentId) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            !["operator", "anonymous"].contains(&id.as_str()),
+            "\"{id}\" is what callers without an id are shown as. Choose another; an operator's token takes --operator"
+        );
+        Ok(())
+    }
+
+    /// The agent's token from `folder`, and whether it is new. One is put there if that is missing or no longer valid.
+    pub async fn kept_in(&self, folder: &Path, agent: &AgentId) -> anyhow::Result<(Secret, bool)> {
+        Self::check_name(agent)?;
+        let (path, holder) = (folder.join(format!("{agent}.token")), Principal::Agent(agent.clone()));
+        let kept = fs::read_to_string(&path).unwrap_or_default();
+        match self.verify(kept.trim()).await {
+            Ok(found) if found == holder => return Ok((kept.trim().into(), false)),
+            Err(outage) if outage.code != ErrorCode::BadToken => return Err(outage.into()),
+            _ => {}
+        }
+        let token = self.issue(holder, None).await?;
+        files::create_private_folder(folder)?;
+        files::write_private(&path, token.expose().as_bytes())?;
+        Ok((token, true))
     }
 
     /// Each token's id and grant, oldest first.
@@ -178,19 +234,30 @@ impl Tokens {
 
     /// Revokes the tokens that `which` names: a token, a token's id, or an agent. Returns their holders.
     pub async fn revoke(&self, which: &str) -> Result<Vec<Principal>, BusError> {
-        let named = |(found, grant): &(&u128, &Grant)| {
-            **found == hash(which)
-                || token_id(**found) == which
+        self.remove(|found, grant| {
+            found == hash(which)
+                || token_id(found) == which
                 || matches!(&grant.holder, Principal::Agent(id) if id.as_str() == which)
+        })
+        .await
+    }
+
+    /// Revokes the tokens that a joined machine has made, or without a name those of all such machines.
+    pub async fn revoke_made_by(&self, machine: Option<&str>) -> Result<Vec<Principal>, BusError> {
+        self.remove(|_, grant| grant.made_by.as_ref().is_some_and(|maker| machine.is_none_or(|name| name == maker)))
+            .await
+    }
+
+    pub async fn remove_expired(&self) -> Result<(), BusError> {
+        self.remove(|_, grant| self.has_expired(grant)).await.map(drop)
+    }
+
+    async fn remove(&self, is_meant: impl Fn(u128, &Grant) -> bool) -> Result<Vec<Principal>, BusError> {
+        let doomed: Vec<_> = {
+            let keyring = self.keyring.read();
+            let meant = keyring.grants.iter().filter(|(hash, grant)| is_meant(**hash, grant));
+            meant.map(|(hash, grant)| (token_key(*hash), grant.holder.clone())).collect()
         };
-        let doomed: Vec<_> = self
-            .keyring
-            .read()
-            .grants
-            .iter()
-            .filter(named)
-            .map(|(hash, grant)| (token_key(*hash), grant.holder.clone()))
-            .collect();
         for (key, _) in &doomed {
             self.keyring.store().delete(key).await?;
         }

@@ -20,7 +20,7 @@ impl Api {
     pub(super) async fn register(&self, request: &mut Request, caller: &Principal) -> Result<Response> {
         let body = request.body(MAX_MANIFEST, || too_large("The manifest", MAX_MANIFEST)).await?;
         let invalid = |cause| ErrorCode::BadManifest.because(format!("The manifest is not valid: {cause}"));
-        let from = if request.from_loopback { Provenance::Loopback } else { Provenance::Network };
+        let from = if request.peer.is_loopback { Provenance::Loopback } else { Provenance::Network };
         let document = self.hosting.complete_from_card(Manifest::parse_json(&body).map_err(invalid)?, from).await?;
         let manifest = Manifest::from_value(document).map_err(invalid)?;
         // In a task of its own, so that a registrant who hangs up leaves no lease without its instance.
@@ -38,6 +38,12 @@ impl Api {
     pub(super) async fn leave(&self, id: &AgentId, request: &mut Request, caller: &Principal) -> Result<Response> {
         let LeaveQuery { lease_id, forget } = request.query()?;
         if forget {
+            if *caller == Principal::Unverified && self.tasks.has_verified_work(id).await? {
+                return Err(ErrorCode::TokenRequired.because(format!(
+                    "Tasks of callers with a token wait for \"{id}\", and forgetting it would fail them. \
+                     Leave without `forget`, or ask an operator."
+                )));
+            }
             self.hosting.forget(id, lease_id.as_deref(), caller).await?;
             self.dispatcher.sweep(id).await?;
         } else {

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     access::Principal,
-    call::{ANSWERS, Answer, AnswerHead, Payload, agent_error, as_reply},
+    call::{ANSWERS, Answer, AnswerHead, Payload, a2a::MESSAGE_TYPE, agent_error, as_reply},
     routing::Routed,
     stored::write_json,
     tasks::Terms,
@@ -59,8 +59,9 @@ impl Api {
         let fields = request.query()?;
         let payload = request.body(self.max_body, || too_large("The payload", self.max_body)).await?;
         let payload = Payload::new(payload).await;
-        let mut order =
-            self.take_order(request, caller, fields, request.header(header::CONTENT_TYPE)?, payload).await?;
+        // Only `/a2a` may label a payload as a message whose ids are checked already.
+        let label = request.header(header::CONTENT_TYPE)?.map(|label| if label == MESSAGE_TYPE { JSON } else { label });
+        let mut order = self.take_order(request, caller, fields, label, payload).await?;
         order.call.takes_stream = true;
         if let Some(terms) = order.async_terms() {
             return Box::pin(self.submit(&order, terms)).await.map_err(|error| order.traced(error));

@@ -38,8 +38,9 @@ fn refuse_web_pages(request: &Request) -> Result<()> {
         let message = "Without a token, the Host must be localhost or a loopback address. Use one, or send a token.";
         return Err(ErrorCode::OriginNotAllowed.because(message));
     }
+    let scheme = if request.peer.uses_tls { "https://" } else { "http://" };
     let other_origin =
-        value(header::ORIGIN).is_some_and(|origin| host.is_none() || origin.strip_prefix("http://") != host);
+        value(header::ORIGIN).is_some_and(|origin| host.is_none() || origin.strip_prefix(scheme) != host);
     let other_site =
         value(const { header::HeaderName::from_static("sec-fetch-site") }).is_some_and(|site| site.ends_with("-site"));
     if other_origin || other_site {

@@ -16,10 +16,13 @@ mod response;
 mod routes;
 mod server;
 mod tasks;
+mod tls;
+mod traces;
 
 use std::sync::Arc;
 
 pub use routes::Surface;
+pub use tls::Tls;
 use tokio_util::sync::CancellationToken;
 
 use crate::{

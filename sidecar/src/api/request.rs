@@ -18,9 +18,16 @@ const DISCARD_TIME: Duration = Duration::from_secs(5);
 
 pub const LONGEST_STALL: Duration = Duration::from_secs(30);
 
+/// The other end of a connection.
+#[derive(Clone, Copy)]
+pub struct Peer {
+    pub is_loopback: bool,
+    pub uses_tls: bool,
+}
+
 pub struct Request {
     pub head: Parts,
-    pub from_loopback: bool,
+    pub peer: Peer,
     body: Option<Incoming>,
     /// In place of that, for a request that this process has made.
     whole: Bytes,
@@ -61,14 +68,14 @@ impl Drop for Unread {
 }
 
 impl Request {
-    pub fn new(request: http::Request<Incoming>, from_loopback: bool) -> Self {
+    pub fn new(request: http::Request<Incoming>, peer: Peer) -> Self {
         let (head, body) = request.into_parts();
-        Self { head, from_loopback, body: Some(body), whole: Bytes::new() }
+        Self { head, peer, body: Some(body), whole: Bytes::new() }
     }
 
-    pub fn made_here(request: http::Request<Bytes>, from_loopback: bool) -> Self {
+    pub fn made_here(request: http::Request<Bytes>, peer: Peer) -> Self {
         let (head, whole) = request.into_parts();
-        Self { head, from_loopback, body: None, whole }
+        Self { head, peer, body: None, whole }
     }
 
     pub fn query<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {

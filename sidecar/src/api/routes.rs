@@ -174,6 +174,11 @@ impl Api {
             Resource::Metrics | Resource::OpenApi => self.identify(request).await?,
             _ => self.authenticate(request).await?,
         };
+        let caller = match resource {
+            // These tell for themselves what a viewer may do.
+            Resource::Mcp | Resource::A2a(_) | Resource::Links | Resource::Status => &*caller,
+            _ => caller.in_request(request.head.method.is_safe())?,
+        };
         match resource {
             Resource::Route => self.route(request, caller).await,
             Resource::Call => self.call(request, caller).await,
@@ -192,8 +197,8 @@ impl Api {
             Resource::TaskEvents(id) => Box::pin(self.task_events(id, request, caller)).await,
             Resource::OfJobs(resource) => Box::pin(self.serve_jobs(resource, request, caller)).await,
             Resource::Calls => Box::pin(self.search_calls(request, caller)).await,
-            Resource::Trace(id) => Box::pin(self.show_trace(id, caller)).await,
-            Resource::CancelTrace(id) => Box::pin(self.cancel_trace(id, caller)).await,
+            Resource::Trace(id) => Box::pin(self.show_trace(id, request, caller)).await,
+            Resource::CancelTrace(id) => Box::pin(self.cancel_trace(id, request, caller)).await,
             Resource::Ratings => Box::pin(self.rate(request, caller)).await,
             Resource::Dashboard(name) => dashboard::file(&name),
             Resource::Mcp => Box::pin(self.serve_mcp(request, caller)).await,

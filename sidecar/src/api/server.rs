@@ -13,17 +13,21 @@ use std::{
 use bytes::Bytes;
 use futures_util::stream;
 use hyper::{server::conn::http1, service::service_fn};
-use hyper_util::{rt::TokioIo, server::graceful::GracefulShutdown};
+use hyper_util::{
+    rt::TokioIo,
+    server::graceful::{GracefulShutdown, Watcher},
+};
 use tokio::{
-    net::{TcpListener, TcpStream},
+    io::{AsyncRead, AsyncWrite},
+    net::TcpListener,
     sync::mpsc,
-    time::sleep,
+    time::{sleep, timeout},
 };
 use tokio_util::task::TaskTracker;
 
 use super::{
-    Api, Surface,
-    request::{LONGEST_STALL, Request},
+    Api, Surface, Tls,
+    request::{LONGEST_STALL, Peer, Request},
 };
 use crate::{
     call::{ANSWERS, Body, HTTP_BUFFER},
@@ -37,7 +41,7 @@ const PIECE: usize = 256 * 1024;
 
 impl Api {
     /// Serves until `closing`, and then until the requests in progress are answered.
-    pub async fn serve(self: Arc<Self>, listener: TcpListener, surface: Surface) {
+    pub async fn serve(self: Arc<Self>, listener: TcpListener, surface: Surface, tls: Option<Tls>) {
         // Each call may need a second file, towards its agent.
         let most = MOST_CONNECTIONS.min(host::open_file_limit() / 2);
         let (mut connections, closing) = (GracefulShutdown::new(), TaskTracker::new());
@@ -48,7 +52,18 @@ impl Api {
             }
             match accepted {
                 Ok((socket, peer)) => {
-                    self.converse(socket, peer.ip().to_canonical().is_loopback(), surface, &connections)
+                    let _ = socket.set_nodelay(true);
+                    let peer = Peer { is_loopback: peer.ip().to_canonical().is_loopback(), uses_tls: tls.is_some() };
+                    let (api, watcher) = (self.clone(), connections.watcher());
+                    match tls.clone() {
+                        None => tokio::spawn(api.converse(socket, peer, surface, watcher)),
+                        Some(tls) => tokio::spawn(async move {
+                            let handshake = api.closing.run_until_cancelled(timeout(LONGEST_STALL, tls.accept(socket)));
+                            if let Some(Ok(Some(stream))) = handshake.await {
+                                api.converse(stream, peer, surface, watcher).await;
+                            }
+                        }),
+                    };
                 }
                 Err(error) => {
                     // Most likely out of file descriptors, which trying again at once would not mend.
@@ -62,20 +77,25 @@ impl Api {
         tokio::join!(connections.shutdown(), closing.wait());
     }
 
-    fn converse(self: &Arc<Self>, socket: TcpStream, from_loopback: bool, surface: Surface, all: &GracefulShutdown) {
-        let _ = socket.set_nodelay(true);
+    async fn converse(
+        self: Arc<Self>,
+        socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        peer: Peer,
+        surface: Surface,
+        watcher: Watcher,
+    ) {
         let has_asked = Arc::new(AtomicBool::new(false));
-        let (api, asks) = (self.clone(), has_asked.clone());
+        let (api, asks) = (self, has_asked.clone());
         let service = service_fn(move |request| {
             asks.store(true, Relaxed);
-            let (api, request) = (api.clone(), Request::new(request, from_loopback));
+            let (api, request) = (api.clone(), Request::new(request, peer));
             async move { Ok::<_, Infallible>(api.answer(request, surface).await.map(in_pieces_if_large)) }
         });
         let connection = http1::Builder::new()
             .title_case_headers(true)
             .max_buf_size(HTTP_BUFFER)
             .serve_connection(TokioIo::new(socket), service);
-        let connection = all.watch(connection);
+        let connection = watcher.watch(connection);
         // hyper's own header timeout would also close idle connections, which can cross with a caller's next request.
         let never_asks = async move {
             sleep(LONGEST_STALL).await;
@@ -83,13 +103,11 @@ impl Api {
                 pending::<()>().await;
             }
         };
-        tokio::spawn(async {
-            tokio::select! {
-                biased;
-                _ = connection => {}
-                () = never_asks => {}
-            }
-        });
+        tokio::select! {
+            biased;
+            _ = connection => {}
+            () = never_asks => {}
+        }
     }
 }
 

@@ -38,7 +38,7 @@ fn may(caller: &Principal, intent: Intent, task: &Task) -> bool {
         // Its id, which nobody can guess, is all the proof there can be.
         _ if !task.owner().is_verified() => true,
         Principal::Agent(id) => task.owner().id.as_ref() == Some(id) || (intent == Intent::Read && task.agent == *id),
-        Principal::Unverified => false,
+        Principal::Unverified | Principal::Viewer => false,
     }
 }
 
@@ -105,7 +105,7 @@ impl Api {
     pub(super) async fn list_tasks(&self, request: &mut Request, caller: &Principal) -> Result<Response> {
         let TasksQuery { status, request_id, sender, limit, cursor } = request.query()?;
         let owner = match caller {
-            Principal::Unverified => {
+            Principal::Unverified | Principal::Viewer => {
                 let message = "Listing tasks needs a token. Without one, ask for a task by its id.";
                 return Err(ErrorCode::TokenRequired.because(message));
             }

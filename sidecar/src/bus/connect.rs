@@ -22,7 +22,7 @@ use tokio_rustls::rustls::{
     server::ParsedCertificate,
 };
 
-use super::{Bus, Clock, Connection, Invitation, Link, ServerVersion, StorageLimits, invitation::Pin, login::USER};
+use super::{Bus, Clock, Connection, Invitation, Link, ServerVersion, StorageLimits, invitation::Pin};
 use crate::{host::files, retry, secret::Secret};
 
 /// A NATS server or cluster, with credentials.
@@ -119,6 +119,12 @@ impl Broker {
         Ok(self)
     }
 
+    /// The files that would let their reader log in.
+    pub fn credential_files(&self) -> Vec<PathBuf> {
+        let seed_file = self.nkey.as_ref().map(|nkey| PathBuf::from(nkey.expose())).filter(|file| file.is_file());
+        [&self.password_file, &self.creds, &self.key, &self.disk, &seed_file].into_iter().flatten().cloned().collect()
+    }
+
     /// This process's variables without the credentials. Whoever holds those is an operator, and a child must not be.
     pub fn environment_for_children(&self) -> impl Iterator<Item = (OsString, OsString)> + use<> {
         let secrets = self.secrets();
@@ -131,6 +137,8 @@ impl Broker {
             !(name.starts_with("REACH_NATS")
                 || name.starts_with("REACH_TOKEN")
                 || name == "REACH_JOIN"
+                || name == "REACH_AS_OPERATOR"
+                || name == "REACH_MCP_OPERATOR"
                 || secrets.iter().any(holds))
         })
     }
@@ -209,7 +217,9 @@ impl Broker {
     pub async fn connect_with(&self, mesh: MeshName, storage: StorageLimits) -> anyhow::Result<Bus> {
         let (mut pin, (mut servers, login)) = (None, self.servers()?);
         let mut options = self.log_in(login).await?;
-        if let Some(invitation) = self.join.as_ref().map(Invitation::parse).transpose()? {
+        let mut machine = None;
+        if let Some(Invitation { user, server: invitation }) = self.join.as_ref().map(Invitation::parse).transpose()? {
+            machine = self.disk.is_none().then(|| user.clone());
             if let Some(other) = invitation.mesh.filter(|invited| *invited != mesh) {
                 bail!("the join string is for the mesh \"{other}\": add --mesh {other}");
             }
@@ -219,8 +229,7 @@ impl Broker {
                 .map(|address| format!("tls://{address}").parse())
                 .collect::<Result<_, _>>()?;
             let (verifier, tls) = Pin::new(invitation.pin);
-            options =
-                options.user_and_password(USER.into(), invitation.password.expose().into()).retain_servers_order();
+            options = options.user_and_password(user, invitation.password.expose().into()).retain_servers_order();
             (options, pin) = (options.tls_client_config(tls).require_tls(true), Some(verifier));
         }
         // With the defaults, a dead server would go unnoticed for three minutes. Where there is another, go there soon.
@@ -258,6 +267,7 @@ impl Broker {
             sizing: Default::default(),
             replicas: self.replicas.map(usize::from),
             disk: self.disk.clone(),
+            machine,
         })))
     }
 
@@ -272,7 +282,9 @@ impl Broker {
         let cause = error.to_string();
         let next_step = match error.kind() {
             _ if cause.to_lowercase().contains("expired") => "renew that certificate, or check this machine's clock",
-            _ if is_refused && self.join.is_some() => "get a new join string with `reach invite`",
+            _ if is_refused && self.join.is_some() => {
+                "the join string may have been revoked; get a new one with `reach invite`"
+            }
             ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => "check the credentials",
             _ if cause.contains("Certificate") && self.cert.is_some() => "check --nats-ca and --nats-cert",
             ConnectErrorKind::Tls => "check the certificates and --nats-ca",

@@ -1,4 +1,4 @@
-//! A join string: where a managed server is, its password, and the one certificate that it may show.
+//! A join string: where a managed server is, a login for it, and the one certificate that it may show.
 
 use std::{
     net::SocketAddr,
@@ -20,13 +20,21 @@ use tokio_rustls::rustls::{
     pki_types::{CertificateDer, ServerName, UnixTime},
 };
 
+use super::login::OWNER;
 use crate::{secret::Secret, stored};
 
-/// The number is the format's version.
-const PREFIX: &str = "reach-join-1-";
+/// The number is the format's version. The first has no user.
+const PREFIX_1: &str = "reach-join-1-";
+const PREFIX: &str = "reach-join-2-";
 
 #[derive(Serialize, Deserialize)]
 pub struct Invitation {
+    pub user: String,
+    pub server: Access,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Access {
     /// `HOST:PORT`, tried in this order.
     pub addresses: Vec<String>,
     pub password: Secret,
@@ -47,9 +55,11 @@ impl Invitation {
     pub fn parse(text: &Secret) -> anyhow::Result<Self> {
         // A long line gets wrapped on its way through mail and chat.
         let text: String = text.expose().split_whitespace().collect();
-        let packed = text.strip_prefix(PREFIX).and_then(|rest| BASE64_URL_SAFE_NO_PAD.decode(rest).ok());
-        packed
+        let packed = |prefix| BASE64_URL_SAFE_NO_PAD.decode(text.strip_prefix(prefix)?).ok();
+        let version_1 = || Some(Self { user: OWNER.into(), server: stored::unpack(&packed(PREFIX_1)?)? });
+        packed(PREFIX)
             .and_then(|packed| stored::unpack(&packed))
+            .or_else(version_1)
             .context("--join takes the whole of what `reach invite` prints; this is damaged or cut short")
     }
 

@@ -1,27 +1,32 @@
-//! The managed server's address, password and certificate, and the configuration made of them.
+//! The managed server's address, passwords and certificate, and the configuration made of them.
 
 use std::{
+    collections::BTreeMap,
     fs,
     net::{Ipv4Addr, SocketAddr, TcpListener},
     path::Path,
 };
 
 use anyhow::Context;
-use reach_schemas::MeshName;
+use reach_schemas::{MeshName, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio_rustls::rustls::pki_types::{CertificateDer, pem::PemObject};
 
 use super::{
     Broker,
-    invitation::{Invitation, pin_of},
+    invitation::{Access, Invitation, pin_of},
 };
 use crate::{
     host::{self, files},
     secret::Secret,
 };
 
-pub(super) const USER: &str = "reach";
+/// The user of the server's own machine.
+pub(super) const OWNER: &str = "reach";
+
+pub(super) const CONFIG: &str = "server.conf";
+pub(super) const PID_FILE: &str = "server.pid";
 
 /// The certificate, then its key.
 const IDENTITY: &str = "identity.pem";
@@ -34,6 +39,16 @@ pub struct Login {
     /// Where it listens with TLS, in place of that port on loopback.
     #[serde(default)]
     pub open_at: Option<SocketAddr>,
+    /// By name, which is also their user's.
+    #[serde(default)]
+    pub(super) machines: BTreeMap<String, Machine>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Machine {
+    /// `None` once it is cut off, until its tokens are revoked too.
+    pub password: Option<Secret>,
+    pub invited: Timestamp,
 }
 
 impl Login {
@@ -56,18 +71,21 @@ impl Login {
 
     /// Writes all that the server needs to start in `folder`.
     pub(super) fn configure(folder: &Path, mut open_at: Option<SocketAddr>) -> anyhow::Result<Self> {
-        let (port, password) = Self::read(folder).map_or((0, Secret::generate("")), |kept| (kept.port, kept.password));
+        let _lock = Self::lock(folder)?;
+        let fresh = || Self { port: 0, password: Secret::generate(""), open_at, machines: BTreeMap::new() };
+        let Self { port, password, machines, .. } = Self::read(folder).unwrap_or_else(fresh);
         let is_free = port != 0 && TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok();
         if let Some(address) = &mut open_at {
             let bound = TcpListener::bind(*address).and_then(|listener| listener.local_addr());
             *address = bound
                 .with_context(|| format!("cannot listen on {address} (choose another address with --nats-listen)"))?;
         }
-        let login = Self { port: if is_free { port } else { host::free_port()? }, password, open_at };
+        let login = Self { port: if is_free { port } else { host::free_port()? }, password, open_at, machines };
         // Relative paths: the server runs in `folder`, whose name then needs no quoting.
         let mut config = json!({
             "listen": open_at.unwrap_or(login.address()),
-            "authorization": {"user": USER, "password": login.password},
+            "authorization": {},
+            "pid_file": PID_FILE,
             "jetstream": {"store_dir": ".", "sync_interval": "always", "max_file_store": max_file_store(folder)?},
             "log_file": "server.log",
             "logfile_size_limit": 8 << 20,
@@ -84,9 +102,25 @@ impl Login {
             config["tls"] = json!({"cert_file": IDENTITY, "key_file": IDENTITY, "timeout": 10});
             config["authorization"]["timeout"] = 15.into();
         }
-        files::write_private(&folder.join("server.conf"), format!("{config:#}\n").as_bytes())?;
-        files::write_private(&folder.join("login.json"), &serde_json::to_vec(&login)?)?;
+        login.write(folder, config)?;
         Ok(login)
+    }
+
+    /// Held from reading the login to writing it.
+    pub(super) fn lock(folder: &Path) -> anyhow::Result<fs::File> {
+        let path = folder.join("login.lock");
+        let locked = fs::File::create(&path).and_then(|file| file.lock().map(|()| file));
+        locked.with_context(|| format!("cannot lock {}", path.display()))
+    }
+
+    /// Stores the login, and the configuration with its users.
+    pub(super) fn write(&self, folder: &Path, mut config: serde_json::Value) -> anyhow::Result<()> {
+        let invited = self.machines.iter().filter_map(|(name, machine)| Some((&name[..], machine.password.as_ref()?)));
+        let users = [(OWNER, &self.password)].into_iter().chain(invited);
+        config["authorization"]["users"] =
+            users.map(|(user, password)| json!({"user": user, "password": password})).collect();
+        files::write_private(&folder.join("login.json"), &serde_json::to_vec(self)?)?;
+        files::write_private(&folder.join(CONFIG), format!("{config:#}\n").as_bytes())
     }
 
     /// Where a process on this machine reaches the server.
@@ -94,19 +128,29 @@ impl Login {
         self.open_at.map_or((Ipv4Addr::LOCALHOST, self.port).into(), host::reachable)
     }
 
-    pub fn invitation(&self, folder: &Path, addresses: Vec<String>, mesh: Option<MeshName>) -> anyhow::Result<Secret> {
+    /// What a joined machine, or with the owner's name this one, needs to log in at `addresses`.
+    pub(super) fn invitation(
+        folder: &Path,
+        (user, password): (&str, &Secret),
+        addresses: Vec<String>,
+        mesh: Option<MeshName>,
+    ) -> anyhow::Result<Secret> {
         let path = folder.join(IDENTITY);
         let certificate = CertificateDer::from_pem_file(&path)
             .with_context(|| format!("cannot read the certificate in {}", path.display()))?;
-        Ok(Invitation { addresses, password: self.password.clone(), pin: pin_of(&certificate), mesh }.to_text())
+        let server = Access { addresses, password: password.clone(), pin: pin_of(&certificate), mesh };
+        Ok(Invitation { user: user.into(), server }.to_text())
     }
 
     pub(super) fn broker(&self, folder: &Path) -> anyhow::Result<Broker> {
         let (address, disk) = (self.address().to_string(), Some(folder.into()));
         Ok(match self.open_at {
-            Some(_) => Broker { join: Some(self.invitation(folder, vec![address], None)?), disk, ..Default::default() },
+            Some(_) => {
+                let join = Self::invitation(folder, (OWNER, &self.password), vec![address], None)?;
+                Broker { join: Some(join), disk, ..Default::default() }
+            }
             None => {
-                let (user, password) = (Some(USER.into()), Some(self.password.clone()));
+                let (user, password) = (Some(OWNER.into()), Some(self.password.clone()));
                 Broker { urls: Some(address.as_str().into()), user, password, disk, ..Default::default() }
             }
         })

@@ -12,7 +12,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{Broker, Login};
+use super::{Broker, Login, login::CONFIG};
 use crate::{
     host::{Child, files},
     retry::Backoff,
@@ -129,7 +129,7 @@ impl Launcher {
 
     async fn launch(&self) -> anyhow::Result<Child> {
         let mut command = Command::new(std::path::absolute(&self.program)?);
-        command.args(["--config", "server.conf"]).current_dir(&self.folder);
+        command.args(["--config", CONFIG]).current_dir(&self.folder);
         // It shares the machine with sidecars and agents. With Go's defaults it would spread each message over
         // all cores, and collect its small heap hundreds of times a second.
         let half_the_cores =

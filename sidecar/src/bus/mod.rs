@@ -8,6 +8,7 @@ mod feed;
 mod invitation;
 mod layout;
 mod login;
+mod machines;
 pub mod managed;
 mod mirror;
 mod notices;
@@ -15,6 +16,7 @@ mod provision;
 mod queue;
 mod retries;
 mod sizing;
+mod sizing_lock;
 mod store;
 mod switchboard;
 mod version;
@@ -28,9 +30,12 @@ pub use clock::ServerTime;
 pub use connect::Broker;
 pub use error::BusError;
 pub use feed::{Entry, Feed};
+#[cfg(test)]
+pub use invitation::Access;
 pub use invitation::Invitation;
 pub use layout::{SHARDS, StorageLimits, StoreName};
 pub use login::Login;
+pub use machines::Machines;
 pub use mirror::{Change, Mirror, Replica};
 pub use notices::Notices;
 pub use queue::{Puller, Ticket};
@@ -62,6 +67,7 @@ struct Connection {
     storage: StorageLimits,
     sizing: tokio::sync::Mutex<()>,
     disk: Option<PathBuf>,
+    machine: Option<String>,
 }
 
 /// The state of the connection, and when it last changed.
@@ -88,6 +94,29 @@ impl Bus {
     /// The folder of the server's store, when it is on this machine.
     pub fn disk(&self) -> Option<&std::path::Path> {
         self.0.disk.as_deref()
+    }
+
+    /// The name under which this machine was invited, if it has joined another's server.
+    pub fn machine(&self) -> Option<&str> {
+        self.0.machine.as_deref()
+    }
+
+    /// Every mesh that has tokens on this server.
+    pub async fn meshes(&self) -> Result<Vec<MeshName>, BusError> {
+        #[derive(Deserialize)]
+        struct Names {
+            streams: Option<Vec<String>>,
+        }
+
+        let mut meshes = Vec::new();
+        let mut offset = 0;
+        loop {
+            let Names { streams } = self.api("STREAM.NAMES".into(), &serde_json::json!({"offset": offset})).await?;
+            let Some(page) = streams.filter(|page| !page.is_empty()) else { return Ok(meshes) };
+            offset += page.len();
+            let mesh_of = |name: &String| name.strip_prefix("KV_reach-")?.strip_suffix("-access")?.parse().ok();
+            meshes.extend(page.iter().filter_map(mesh_of));
+        }
     }
 
     pub fn is_connected(&self) -> bool {

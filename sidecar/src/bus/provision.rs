@@ -36,7 +36,7 @@ impl Store {
         if !limits.max_bytes_required && matches!(self.0.spec.capacity, Capacity::Unbounded(_)) {
             return self.create(&limits, json!({})).await;
         }
-        self.bus().size_stores().await?;
+        Box::pin(self.bus().size_stores()).await?;
         self.info().await?.ok_or(BusError::Missing)
     }
 

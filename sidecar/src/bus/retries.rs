@@ -4,9 +4,10 @@ use std::{fmt::Display, sync::LazyLock, time::Duration};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
+use reach_schemas::ErrorCode;
 use tokio::time::{Instant, sleep};
 
-use super::BusError;
+use super::{Bus, BusError};
 use crate::retry::Backoff;
 
 const MAX_PAUSE: Duration = Duration::from_millis(500);
@@ -57,6 +58,15 @@ impl Retries {
         }
         self.pause(&error).await;
         Ok(())
+    }
+
+    /// For a read whose error no longer tells an outage from a refusal. While the link is up, it counts as a refusal.
+    pub async fn after_read(&mut self, bus: &Bus, error: reach_schemas::Error) -> reach_schemas::Result<()> {
+        if error.code != ErrorCode::BrokerUnavailable {
+            return Err(error);
+        }
+        let cause = if bus.is_connected() { BusError::Refused(error.message.clone()) } else { BusError::Disconnected };
+        self.after(cause).await.map_err(|_| error)
     }
 
     /// For work that is limited in another way, or that the process cannot do without.

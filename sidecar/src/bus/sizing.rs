@@ -6,7 +6,9 @@
 use futures_util::future::try_join_all;
 use serde_json::{Value, json};
 
-use super::{Bus, BusError, Store, StoreName, account::AccountLimits, layout::Capacity, store::Info};
+use super::{
+    Bus, BusError, Store, StoreName, account::AccountLimits, layout::Capacity, sizing_lock::SizingLock, store::Info,
+};
 
 /// Below this, a store would be of no use.
 const MIN_SIZE: u64 = 256 * 1024;
@@ -40,13 +42,39 @@ impl Bus {
     pub async fn size_stores(&self) -> Result<(), BusError> {
         let _one_at_a_time = self.0.sizing.lock().await;
         let limits = self.account().await?.limits;
+        // Such an account gives each stream its size at creation, and the lock's own store is one of them.
+        if limits.max_bytes_required {
+            return self.size_each(&limits).await;
+        }
+        if self.has_default_sizes().await? {
+            return Ok(());
+        }
+        let lock = SizingLock::take(self).await?;
+        let sized = self.size_each(&limits).await;
+        lock.release().await;
+        sized
+    }
+
+    async fn has_default_sizes(&self) -> Result<bool, BusError> {
+        let has_default = async |name: StoreName| match name.spec().capacity {
+            Capacity::Unbounded(_) => Ok(true),
+            Capacity::Bounded(_) if self.0.storage.of(name).is_some() => Ok(false),
+            Capacity::Bounded(default) => {
+                let info = Store::new(self, name).info().await?;
+                Ok::<_, BusError>(info.and_then(|info| info.capacity()) == Some(default))
+            }
+        };
+        Ok(try_join_all(StoreName::all().map(has_default)).await?.into_iter().all(|is_default| is_default))
+    }
+
+    async fn size_each(&self, limits: &AccountLimits) -> Result<(), BusError> {
         let bounded = StoreName::all().filter_map(|name| match name.spec().capacity {
             Capacity::Bounded(default) => Some((name, default)),
             Capacity::Unbounded(default) => limits.max_bytes_required.then_some((name, default)),
         });
-        let found = try_join_all(bounded.map(|(name, default)| self.find_store(name, default, &limits))).await?;
+        let found = try_join_all(bounded.map(|(name, default)| self.find_store(name, default, limits))).await?;
         let mut stores: Vec<_> = found.into_iter().flatten().collect();
-        share_room(&mut stores, &limits).await
+        share_room(&mut stores, limits).await
     }
 
     /// `None` for a store whose size is settled.
@@ -75,7 +103,10 @@ impl Bus {
             default = default.min(limits.storage_max_stream_bytes as u64);
         }
         let floor = info.as_ref().and_then(Info::capacity).unwrap_or(0);
-        Ok(info.as_ref().is_none_or(is_auto_sized).then_some(AutoSized { store, default, floor, info }))
+        // No flag sets these, so a size without our mark is one that version 0.1.0 chose.
+        let has_flag = matches!(name, StoreName::Files | StoreName::Tasks | StoreName::Blobs);
+        let is_ours = |info: &Info| is_auto_sized(info) || (!has_flag && info.config["metadata"][AUTO_SIZE].is_null());
+        Ok(info.as_ref().is_none_or(is_ours).then_some(AutoSized { store, default, floor, info }))
     }
 }
 

@@ -27,7 +27,7 @@ pub struct Context {
     /// The calls that led here.
     pub hops: u32,
     pub max_hops: u32,
-    /// The budget that the call counts against. One trace can hold several trees.
+    /// The budget that the call counts against. One trace can hold several trees. The upper half is [`Self::owner`].
     pub tree: u64,
     pub max_calls: u32,
     /// The call that its sender is serving, and when that must end.
@@ -50,6 +50,15 @@ impl Context {
             parent: None,
             deadline: None,
         }
+    }
+
+    /// Tells apart the traces of callers who chose the same id.
+    pub fn owner(&self) -> u32 {
+        (self.tree >> 32) as u32
+    }
+
+    pub fn set_owner(&mut self, owner: u32) {
+        self.tree = u64::from(owner) << 32 | self.tree & u64::from(u32::MAX);
     }
 
     pub fn is_nested(&self) -> bool {

@@ -14,7 +14,7 @@ pub use body::Body;
 pub use buffer::{ANSWERS, Budget, PAYLOADS, RESULTS, overloaded};
 pub use context::{Context, TraceParent};
 pub use payload::Payload;
-use reach_schemas::{AgentId, CapabilityName, EntryKind, ErrorCode, RequestId};
+use reach_schemas::{AgentId, CallerPattern, CapabilityName, EntryKind, ErrorCode, RequestId};
 pub use reply::{agent_error, as_reply};
 pub use schema::InputSchema;
 use serde::{Deserialize, Serialize};
@@ -30,6 +30,8 @@ use crate::{
 pub struct Call {
     pub target: Option<AgentId>,
     pub capability: Option<CapabilityName>,
+    /// If given, no other agent may get it.
+    pub providers: Option<Vec<CallerPattern>>,
     pub timeout: Option<Duration>,
     /// The timeout counts from here.
     pub received: Instant,

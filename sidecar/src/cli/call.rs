@@ -5,7 +5,10 @@ use std::{io, num::NonZeroU32, path::Path, process::ExitCode, time::Duration};
 use anyhow::{Context, bail};
 use clap::builder::FalseyValueParser;
 use reach_client::Client;
-use reach_schemas::{AgentId, CallRequest, CapabilityName, ErrorCode, RequestId, Seconds, TaskStatus, strict};
+use reach_schemas::{
+    AgentId, AgentList, AgentsQuery, CallRequest, CallerPattern, CapabilityName, ErrorCode, RequestId, Seconds,
+    TaskStatus, strict,
+};
 use serde_json::value::{RawValue, to_raw_value};
 
 use super::{
@@ -33,6 +36,9 @@ pub struct Call {
     // Not REACH_CAPABILITY, which tells a command agent what it is serving.
     #[arg(long, env = "REACH_CALL_CAPABILITY", value_name = "NAME")]
     capability: Option<CapabilityName>,
+    /// Let only this agent get the call, or those with a prefix such as 'team-*' (repeatable)
+    #[arg(long, env = "REACH_CALL_PROVIDERS", value_name = "ID", value_delimiter = ',')]
+    providers: Vec<CallerPattern>,
     /// Speak as this agent
     #[arg(long, env = "REACH_CALL_SENDER", value_name = "ID")]
     sender: Option<AgentId>,
@@ -91,6 +97,7 @@ impl Call {
         let mut request = CallRequest {
             target: self.target,
             capability: self.capability,
+            providers: (!self.providers.is_empty()).then_some(AgentList(self.providers)),
             sender: self.sender,
             request_id: self.request_id.or_else(|| (!self.no_request_id).then(|| rand::random::<u128>().into())),
             run_timeout: self.run_timeout,
@@ -159,11 +166,12 @@ async fn cancel(client: &Client, request: CallRequest, is_first_call: bool) -> a
     Ok(ExitCode::from(130))
 }
 
-/// A bare name fills whichever of target and capability is open. If both are, an agent of that id wins.
+/// A bare name fills whichever of target and capability is open. If both are, an agent of that id wins, unless it
+/// has no token and a protected agent offers that capability.
 async fn address(request: &mut CallRequest, name: &str, project: Option<&str>, client: &Client) -> anyhow::Result<()> {
     let mut id: AgentId = name.parse().map_err(anyhow::Error::msg)?;
     if let Some(sibling) = project.and_then(|project| format!("{project}.{name}").parse().ok())
-        && client.agent(&sibling).await.is_ok()
+        && client.agent(&sibling).await.is_ok_and(|agent| agent.protected)
     {
         id = sibling;
     }
@@ -171,7 +179,15 @@ async fn address(request: &mut CallRequest, name: &str, project: Option<&str>, c
         (Some(_), Some(_)) => bail!("{} is one name too many beside --target and --capability", strict::quoted(name)),
         (Some(_), None) => false,
         (None, Some(_)) => true,
-        (None, None) => client.agent(&id).await.err().and_then(|error| error.code()) != Some(ErrorCode::AgentNotFound),
+        (None, None) if request.providers.is_some() => false,
+        (None, None) => match client.agent(&id).await {
+            Ok(agent) => !agent.shadowed,
+            Err(error) if error.code() == Some(ErrorCode::AgentExpired) => {
+                let known = client.agents(&AgentsQuery { all: true }).await?.agents;
+                !known.iter().any(|agent| agent.agent_id == id && agent.shadowed)
+            }
+            Err(error) => error.code() != Some(ErrorCode::AgentNotFound),
+        },
     };
     match is_agent {
         true => request.target = Some(id),

@@ -54,7 +54,7 @@ enum Command {
     Run(run::Run),
     /// Print a new token, or list or revoke tokens
     Token(token::Token),
-    /// Print a join string, with which another machine enters this mesh
+    /// Print a join string, with which a trusted machine enters this mesh; or list or revoke machines
     Invite(invite::Invite),
     /// List the agents on the mesh, or show one
     Agents(agents::Agents),

@@ -1,8 +1,8 @@
 //! Flags that several commands share, and what they resolve to.
 
-use std::{path::PathBuf, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use clap::builder::FalseyValueParser;
 use reach_client::Client;
 use reach_schemas::MeshName;
@@ -12,7 +12,7 @@ use url::{Host, Url};
 use crate::{
     bus::Broker,
     data_dir::{Announcement, DataDir},
-    host::files,
+    host::{files, lineage},
     secret::Secret,
 };
 
@@ -27,6 +27,9 @@ pub struct Place {
     /// Meshes on one NATS never see each other
     #[arg(long, global = true, env = "REACH_MESH", value_name = "NAME", default_value = "default")]
     pub mesh: MeshName,
+    /// Use the data folder's credentials also below an agent or a job
+    #[arg(long, global = true, env = "REACH_AS_OPERATOR", value_parser = FalseyValueParser::new())]
+    pub as_operator: bool,
 }
 
 impl Place {
@@ -38,10 +41,15 @@ impl Place {
         self.data_dir().map(|folder| folder.running()).unwrap_or_default()
     }
 
+    /// An agent or a job whose variables were dropped must not become an operator by that.
+    pub fn may_use_credentials(&self) -> bool {
+        self.as_operator || !lineage::is_below_a_run()
+    }
+
     /// As [`Self::broker`], giving a `reach up` that was started a moment ago the time to come up.
     pub async fn broker_soon(&self, given: &Broker) -> anyhow::Result<Broker> {
         let deadline = Instant::now() + Duration::from_secs(2);
-        while self.broker(given).is_err() && Instant::now() < deadline {
+        while self.broker(given).is_err() && self.may_use_credentials() && Instant::now() < deadline {
             sleep(Duration::from_millis(20)).await;
         }
         self.broker(given)
@@ -52,6 +60,11 @@ impl Place {
         if given.is_given() {
             return Ok(given.clone());
         }
+        ensure!(
+            self.may_use_credentials(),
+            "this process runs below an agent or a job, so it does not get the data folder's credentials. \
+             If it is meant to be an operator, add --as-operator"
+        );
         let nearest = self.running().into_iter().min_by_key(|sidecar| sidecar.mesh != self.mesh);
         nearest.map(|sidecar| sidecar.broker).with_context(|| {
             let folder = self.data_dir().map(|folder| folder.path().display().to_string()).unwrap_or_default();
@@ -75,18 +88,39 @@ pub struct ClientOptions {
     /// A file that holds the token
     #[arg(long, global = true, env = "REACH_TOKEN_FILE", value_name = "FILE")]
     token_file: Option<PathBuf>,
+    /// For an https URL: trust this CA's certificate, or this self-signed one, in place of the system's
+    #[arg(long, global = true, env = "REACH_CA_FILE", value_name = "FILE")]
+    ca_file: Option<PathBuf>,
     /// Print JSON, for programs
     #[arg(long, global = true, env = "REACH_JSON", value_parser = FalseyValueParser::new())]
     pub json: bool,
 }
 
 impl ClientOptions {
+    /// Without a token of its own, it acts as operator at a sidecar of this data folder.
     pub fn client(&self, place: &Place) -> anyhow::Result<Client> {
-        let local = place.running().into_iter().find(|sidecar| match &self.url {
-            Some(url) => points_at(url, sidecar),
+        let local = self.local_sidecar(place).filter(|_| place.may_use_credentials());
+        self.client_with(place, self.given_token()?.or(local.map(|sidecar| sidecar.operator_token)))
+    }
+
+    /// The sidecar that is meant, if it uses this data folder.
+    pub fn local_sidecar(&self, place: &Place) -> Option<Announcement> {
+        place.running().into_iter().find(|sidecar| match &self.url {
+            Some(url) => sidecar.tls_address.iter().chain([&sidecar.address]).any(|address| points_at(url, address)),
             None => sidecar.mesh == place.mesh,
-        });
-        let url = match (&self.url, &local) {
+        })
+    }
+
+    pub fn given_token(&self) -> anyhow::Result<Option<Secret>> {
+        Ok(match (&self.token, &self.token_file) {
+            (Some(token), _) => Some(token.clone()),
+            (None, Some(file)) => Some(files::read_text(file)?.as_str().into()),
+            (None, None) => None,
+        })
+    }
+
+    pub fn client_with(&self, place: &Place, token: Option<Secret>) -> anyhow::Result<Client> {
+        let url = match (&self.url, self.local_sidecar(place)) {
             (Some(url), _) => url.clone(),
             (None, Some(sidecar)) => format!("http://{}", sidecar.address).parse()?,
             // Whatever listens at the usual address may belong to another mesh than the one asked for.
@@ -98,12 +132,11 @@ impl ClientOptions {
                 place.mesh
             ),
         };
-        let token = match (&self.token, &self.token_file) {
-            (Some(token), _) => Some(token.clone()),
-            (None, Some(file)) => Some(files::read_text(file)?.as_str().into()),
-            (None, None) => local.map(|sidecar| sidecar.operator_token),
-        };
-        Ok(Client::new(url, token.as_ref().map(|token| token.expose().trim()))?)
+        let token = token.as_ref().map(|token| token.expose().trim());
+        Ok(match &self.ca_file {
+            Some(file) => Client::with_ca_file(url, token, file)?,
+            None => Client::new(url, token)?,
+        })
     }
 }
 
@@ -125,9 +158,9 @@ pub async fn gather_pages<T>(
 }
 
 /// The operator's token goes only to the sidecar that made it.
-fn points_at(url: &Url, sidecar: &Announcement) -> bool {
-    let address = sidecar.address.ip();
-    url.port_or_known_default() == Some(sidecar.address.port())
+fn points_at(url: &Url, sidecar: &SocketAddr) -> bool {
+    let address = sidecar.ip();
+    url.port_or_known_default() == Some(sidecar.port())
         && match url.host() {
             Some(Host::Ipv4(given)) => address == given,
             Some(Host::Ipv6(given)) => address == given,

@@ -87,18 +87,20 @@ where
 
     async fn serve(&mut self, written: &Manifest, folder: Option<&Path>, project: Option<&str>) -> anyhow::Result<()> {
         let (id, mut manifest) = (&written.agent.id, written.clone());
-        match (folder, self.served.get(id)) {
-            (Some(_), None) => self.refuse_namesakes(written, project).await?,
-            (Some(folder), Some(before)) => {
-                let lists = |manifest: &Manifest| {
-                    let own = manifest.capabilities.iter().filter_map(|each| each.callers.clone());
-                    (manifest.allow_scope.clone(), own.collect::<Vec<_>>())
-                };
-                if let Some(file) = empty_file(folder).filter(|_| lists(before) != lists(written)) {
-                    bail!("{} is empty, so the rules of \"{id}\" stay as they were", file.display());
-                }
+        if let Some(folder) = folder {
+            if !self.served.contains_key(id) {
+                self.refuse_namesakes(written, project).await?;
             }
-            (None, _) => {}
+            let lists = |manifest: &Manifest| {
+                let own = manifest.capabilities.iter().filter_map(|each| each.callers.clone());
+                (manifest.allow_scope.clone(), own.collect::<Vec<_>>())
+            };
+            // At a start, the mesh still knows the rules of the last run.
+            let before = self.served.get(id).cloned().or_else(|| self.sidecar.last_manifest_of(id));
+            let has_changed = before.is_some_and(|before| lists(&before) != lists(written));
+            if let Some(file) = has_changed.then(|| empty_file(folder)).flatten() {
+                bail!("{} is empty, so the rules of \"{id}\" stay as they were", file.display());
+            }
         }
         let command = (self.equip)(&mut manifest, folder, project).await?;
         while let Err(error) = self.sidecar.host(manifest.clone(), command.clone()).await {

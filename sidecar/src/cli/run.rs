@@ -95,6 +95,7 @@ impl Run {
             self.path.display()
         );
         let broker = place.broker_soon(&self.sidecar.broker).await?;
+        host::lineage::mark_descendants();
         let mut signals = StopSignals::listen()?;
         let sidecar = self.sidecar.start(prepared, broker.clone(), place, false).await?;
         let token_dir = self.sidecar.token_dir.clone().unwrap_or(place.data_dir()?.token_folder(&place.mesh));

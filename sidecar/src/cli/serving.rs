@@ -16,7 +16,9 @@ use url::Url;
 use super::options::Place;
 use crate::{
     access::{AllowedEndpoint, EndpointPolicy},
+    api::Tls,
     bus::{Broker, StorageLimits},
+    dispatch::Retention,
     folders,
     node::Limits,
     sidecar::{Listeners, Settings, Sidecar},
@@ -29,6 +31,12 @@ pub struct SidecarOptions {
     /// Where agents reach the sidecar [default: 127.0.0.1:9501 for `up`, a free port for `run`]
     #[arg(long, env = "REACH_LISTEN", value_name = "ADDR", value_parser = socket_address)]
     listen: Option<SocketAddr>,
+    /// Serve the API over TLS with this PEM certificate, followed by any intermediate ones
+    #[arg(long, env = "REACH_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// That certificate's private key
+    #[arg(long, env = "REACH_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
     /// Also serve /metrics, /healthz and /readyz here
     #[arg(long, env = "REACH_METRICS_LISTEN", value_name = "ADDR", value_parser = socket_address)]
     metrics_listen: Option<SocketAddr>,
@@ -50,15 +58,15 @@ pub struct SidecarOptions {
     /// The largest payload, and the largest reply that is not streamed
     #[arg(long, env = "REACH_MAX_BODY", value_name = "SIZE", default_value = "64MiB")]
     max_body: ByteSize,
-    /// How long settled tasks, and so the memory of request ids, are kept. Use one value in a mesh
-    #[arg(long, env = "REACH_RETENTION", value_name = "DURATION", default_value = "24h")]
-    retention: Seconds,
+    /// How long settled tasks, and so the memory of request ids, are kept [default: 24h, or the mesh's longer one]
+    #[arg(long, env = "REACH_RETENTION", value_name = "DURATION")]
+    retention: Option<Seconds>,
     /// Room for the mesh's tasks: half for records, half for large bodies [default: 8GiB, or less on a small disk]
     #[arg(long, env = "REACH_MAX_STORAGE", value_name = "SIZE")]
     max_storage: Option<ByteSize>,
-    /// How long ended jobs are kept, with their logs and artifacts. Use one value in a mesh
-    #[arg(long, env = "REACH_JOB_RETENTION", value_name = "DURATION", default_value = "30d")]
-    job_retention: Seconds,
+    /// How long ended jobs are kept, with their logs and artifacts [default: 30d, or the mesh's longer one]
+    #[arg(long, env = "REACH_JOB_RETENTION", value_name = "DURATION")]
+    job_retention: Option<Seconds>,
     /// Room for the mesh's bundles, logs and artifacts [default: 32GiB, or less on a small disk]
     #[arg(long, env = "REACH_MAX_JOB_STORAGE", value_name = "SIZE")]
     max_job_storage: Option<ByteSize>,
@@ -97,7 +105,10 @@ impl SidecarOptions {
             Ok((path.clone(), document))
         });
         let manifests = manifests.collect::<anyhow::Result<_>>()?;
-        let listeners = Listeners::bind(self.listen.map_or_else(|| default_listen.parse(), Ok)?, self.metrics_listen)?;
+        let tls_files = self.tls_cert.as_ref().zip(self.tls_key.as_ref());
+        let tls = tls_files.map(|(certificate, key)| Tls::load(certificate, key)).transpose()?;
+        let listeners =
+            Listeners::bind(self.listen.map_or_else(|| default_listen.parse(), Ok)?, tls, self.metrics_listen)?;
         Ok(Prepared { listeners, manifests })
     }
 
@@ -113,8 +124,10 @@ impl SidecarOptions {
             broker,
             policy: EndpointPolicy(self.allow_endpoint.clone()),
             require_token: self.require_token,
-            retention: self.retention.0,
-            job_retention: self.job_retention.0,
+            retention: Retention {
+                tasks: self.retention.map(|period| period.0),
+                jobs: self.job_retention.map(|period| period.0),
+            },
             limits: Limits {
                 busy_poll: self.busy_poll.0,
                 storage: StorageLimits {

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use clap::builder::FalseyValueParser;
 use foldhash::{HashMap, HashSet};
-use reach_schemas::{CallEntry, Trace as Tree, TraceId};
+use reach_schemas::{AgentId, CallEntry, Trace as Tree, TraceId, TraceQuery};
 
 use super::{
     options::{ClientOptions, Place},
@@ -18,6 +18,9 @@ pub struct Trace {
     /// Stop every call, task and job of the tree
     #[arg(long, env = "REACH_CANCEL", value_parser = FalseyValueParser::new())]
     cancel: bool,
+    /// Whose trace is meant, when several callers chose this id: an agent, `operator` or `anonymous`
+    #[arg(long, env = "REACH_TRACE_SENDER", value_name = "ID")]
+    sender: Option<AgentId>,
     #[command(flatten)]
     client: ClientOptions,
 }
@@ -25,7 +28,11 @@ pub struct Trace {
 impl Trace {
     pub async fn run(self, place: &Place) -> anyhow::Result<ExitCode> {
         let client = self.client.client(place)?;
-        let tree = if self.cancel { client.cancel_trace(&self.id).await } else { client.trace(&self.id).await };
+        let query = TraceQuery { sender: self.sender };
+        let tree = match self.cancel {
+            true => client.cancel_trace_of(&self.id, &query).await,
+            false => client.trace_of(&self.id, &query).await,
+        };
         let tree = output::or_json_error(tree, self.client.json)?;
         if self.client.json { output::json(&tree) } else { print(&tree) }.map(|()| ExitCode::SUCCESS)
     }

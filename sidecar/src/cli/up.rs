@@ -7,6 +7,7 @@ use clap::builder::FalseyValueParser;
 use super::{
     options::{DEFAULT_LISTEN, Place},
     serving::{SidecarOptions, StopSignals, socket_address},
+    token::revoke_made_by,
 };
 use crate::{
     bus::{Login, managed::ManagedServer},
@@ -18,7 +19,7 @@ pub struct Up {
     /// Open the private NATS server to other machines, with TLS and a password. `reach invite` lets them in
     #[arg(long, env = "REACH_NATS_LISTEN", value_name = "ADDR", value_parser = socket_address, conflicts_with_all = ["urls", "join"])]
     nats_listen: Option<SocketAddr>,
-    /// Give the private NATS server a new password and certificate, which ends every join string
+    /// Give the private NATS server a new password and certificate, which ends every join string and the tokens made with one
     #[arg(long, env = "REACH_REVOKE_INVITATIONS", value_parser = FalseyValueParser::new(), conflicts_with_all = ["urls", "join"])]
     revoke_invitations: bool,
     #[command(flatten)]
@@ -45,6 +46,9 @@ impl Up {
         };
         let serving = async {
             let mut signals = StopSignals::listen()?;
+            if self.revoke_invitations {
+                revoke_made_by(&broker, place, None).await?;
+            }
             let sidecar = self.sidecar.start(prepared, broker, place, true).await?;
             signals.next().await;
             self.sidecar.stop(sidecar, &mut signals).await;

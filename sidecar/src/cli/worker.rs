@@ -5,11 +5,13 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use clap::builder::FalseyValueParser;
 use reach_schemas::{CallerPattern, Name, SandboxKind, Seconds, is_variable_name};
 
 use super::{compute::Compute, options::Place, serving::StopSignals};
 use crate::{
     bus::Broker,
+    data_dir::DataDir,
     host,
     node::{Limits, Node},
     telemetry::logs::LogOptions,
@@ -34,8 +36,11 @@ pub struct Worker {
     #[arg(long = "sandbox", env = "REACH_SANDBOX", value_name = "KIND", value_delimiter = ',')]
     sandboxes: Vec<SandboxKind>,
     /// Also run the code of this agent, or of those with a prefix such as 'team-*' (repeatable)
-    #[arg(long, env = "REACH_ALLOW", value_name = "AGENT_ID", value_delimiter = ',', value_parser = |text: &str| CallerPattern::try_from(text.to_owned()))]
+    #[arg(long, env = "REACH_ALLOW", value_name = "AGENT_ID", value_delimiter = ',')]
     allow: Vec<CallerPattern>,
+    /// Give agents' jobs all the rights of this user, and so of an operator. For machines that cannot confine them
+    #[arg(long, env = "REACH_UNCONFINED", value_parser = FalseyValueParser::new())]
+    unconfined: bool,
     /// A data folder that jobs can ask for (repeatable)
     #[arg(long = "mount", env = "REACH_MOUNT", value_name = "NAME=PATH[:ro]", value_parser = named::<Mount>)]
     mounts: Vec<(Name, Mount)>,
@@ -98,11 +103,14 @@ impl Worker {
         settings.own_env = broker.environment_for_children().collect();
         settings.inherited = settings.own_env.iter().filter(|(name, _)| is_passed(name)).cloned().collect();
         host::hide_from_own_user();
-        if !settings.allow.is_empty() && settings.sandboxes.contains(&SandboxKind::Local) {
-            tracing::warn!(
-                "local jobs run as this user: an agent in --allow can read its files, the mesh's credentials too. --sandbox docker prevents that"
-            );
+        if self.unconfined {
+            tracing::warn!("--unconfined: an agent in --allow can read this user's files, and so act as an operator");
+        } else if !settings.allow.is_empty() && settings.sandboxes.contains(&SandboxKind::Local) {
+            settings.bwrap = worker::find_or_fetch_bwrap(&place.data_dir()?.program_folders()).await;
         }
+        let data_folders = [place.data_dir(), DataDir::locate(None)].into_iter().flatten();
+        let hidden = data_folders.map(|folder| folder.path().into()).chain(broker.credential_files());
+        settings.hidden = hidden.map(std::path::absolute).collect::<Result<_, _>>()?;
         let folder = self.work_dir.map_or_else(|| place.data_dir().map(|folder| folder.worker_folder()), Ok)?;
         let home = Home::take(&folder, self.name).await?;
         let limits = Limits { max_body: 64 << 20, ..Default::default() };
@@ -177,6 +185,9 @@ impl Worker {
                 .unwrap_or_default(),
             ssh_config: self.ssh_config.as_ref().map(std::path::absolute).transpose()?,
             allow: self.allow.clone(),
+            unconfined: self.unconfined,
+            bwrap: PathBuf::new(),
+            hidden: Vec::new(),
             mounts: self.mounts.iter().map(mount).collect::<anyhow::Result<BTreeMap<_, _>>>()?,
             profiles: self.profiles.iter().map(profile).collect::<anyhow::Result<_>>()?,
             secrets: self.secrets.iter().map(secret).collect::<anyhow::Result<_>>()?,

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use handover::Handover;
 use parking_lot::Mutex;
-use reach_schemas::{AgentId, Capability, CapabilityName, Delivered, Error, ErrorCode, Result};
+use reach_schemas::{AgentId, Capability, CapabilityName, Delivered, Error, ErrorCode, Result, TraceId};
 pub use run::{Run, connect, run_timeout};
 pub use screen::screen;
 use tokio::time::{Instant, timeout_at};
@@ -102,7 +102,20 @@ impl Passage<'_> {
             }
             throttle.check(&self.resident.agent, &envelope.sender)?;
         }
-        match self.setup.schema_for(self.capability) {
+        let mut others: Vec<_> = screen::also_named(&self.setup.manifest, self.capability, payload).collect();
+        // A payload can name one many times, and each check reads all of it.
+        others.sort_by_key(|other| &other.name);
+        others.dedup_by_key(|other| &other.name);
+        for other in others {
+            self.check_schema(Some(other), payload).await.map_err(|error| {
+                ErrorCode::CallerNotAllowed.because(format!("payload.task names \"{}\". {}", other.name, error.message))
+            })?;
+        }
+        self.check_schema(self.capability, payload).await
+    }
+
+    async fn check_schema(&self, capability: Option<&Capability>, payload: &Payload) -> Result<()> {
+        match self.setup.schema_for(capability) {
             Some(schema) => schema.check(&payload.bytes).await,
             None => Ok(()),
         }
@@ -126,6 +139,18 @@ impl Delivery {
     /// The context of the call that was delivered with this span, while its agent still serves it.
     pub fn context_of(&self, span: u64) -> Option<Context> {
         self.serving.lock().get(&span).map(|call| call.context.clone())
+    }
+
+    /// The context of a call in that trace which `agent` is serving, unless several callers have chosen its id.
+    pub fn context_in_trace(&self, agent: &AgentId, trace: &TraceId) -> Option<Context> {
+        if self.hosting.residents_of(agent).is_empty() {
+            return None;
+        }
+        let serving = self.serving.lock();
+        let contexts = serving.values().map(|call| &call.context);
+        let mut found = contexts.filter(|context| context.trace_id == *trace && context.chain.last() == Some(agent));
+        let first = found.next()?;
+        found.all(|other| other.owner() == first.owner()).then(|| first.clone())
     }
 
     /// Makes a shutdown wait for as long as the token lives.
@@ -160,7 +185,8 @@ impl Delivery {
             (Ok(passage), None) => self.hand_over(parcel, passage).await.map(Response::Answer),
             (Ok(passage), Some(terms)) => self.record(parcel, terms, passage).await,
             (Err(refusal), _) => {
-                Visit::new(self, parcel.seat(capability.map(|capability| &capability.name))).end(Some(refusal.code));
+                Visit::new(self, parcel.seat(capability.map(|capability| &capability.name)), &setup.manifest)
+                    .end(Some(refusal.code));
                 Err(refusal)
             }
         }
@@ -174,6 +200,7 @@ impl Delivery {
         };
         let resident = self.hosting.resident(parcel.agent, parcel.instance).filter(takes_it);
         resident
+            .filter(|resident| !self.hosting.is_ousted(resident))
             .ok_or_else(|| ErrorCode::AgentUnreachable.because("it has left its sidecar, or that sidecar is stopping"))
     }
 
@@ -181,7 +208,7 @@ impl Delivery {
     async fn hand_over(self: &Arc<Self>, parcel: &Parcel<'_>, passage: Passage<'_>) -> Result<Answer> {
         let Passage { resident, setup, capability } = passage;
         let name = capability.map(|capability| &capability.name);
-        let (mut visit, mut stage) = (Visit::new(self, parcel.seat(name)), Stage::InLine);
+        let (mut visit, mut stage) = (Visit::new(self, parcel.seat(name), &setup.manifest), Stage::InLine);
         let delivering = async {
             let (arrived, slot) = (Instant::now(), setup.slots.take(parcel.agent, parcel.deadline).await?);
             // A call that has spent most of its time in line has not shown that the endpoint is slow.

@@ -3,7 +3,7 @@
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use reach_schemas::{Capability, Delivered, ErrorCode, Result, Seconds};
+use reach_schemas::{Capability, Delivered, ErrorCode, Manifest, Result, Seconds};
 use tokio::{
     sync::oneshot,
     time::{Instant, sleep_until},
@@ -24,6 +24,7 @@ const DEFAULT_RUN_TIMEOUT: Duration = Duration::from_secs(3600);
 /// All that a run needs, gathered before its claim so that a claim is never wasted.
 pub struct Run {
     pub instance: InstanceId,
+    pub manifest: Arc<Manifest>,
     pub payload: Bytes,
     pub connection: Door,
     pub slot: Slot,
@@ -58,8 +59,14 @@ impl Delivery {
         };
         // Before the record, so that a refused connection leaves the key unused.
         let connection = connect(resident, setup, capability).await?;
-        let run =
-            Run { instance: resident.id, payload, connection, slot, timeout: run_timeout(terms, setup, capability) };
+        let run = Run {
+            instance: resident.id,
+            manifest: setup.manifest.clone(),
+            payload,
+            connection,
+            slot,
+            timeout: run_timeout(terms, setup, capability),
+        };
         let (delivery, (respond, response)) = (self.clone(), oneshot::channel());
         // In a task of its own, since the run goes on if its caller leaves.
         self.in_flight.spawn(async move {
@@ -95,6 +102,7 @@ impl Delivery {
         let mut visit = Visit::new(
             self,
             Seat { agent: task.agent.clone(), instance: run.instance, capability: task.capability.clone() },
+            &run.manifest,
         );
         let handover = Handover {
             envelope: &task.envelope,
@@ -182,7 +190,9 @@ fn ending_after(error: reach_schemas::Error, attempt: u32) -> Ending {
     match error.code {
         ErrorCode::TooLarge => Ending::Final(result_lost(&error.message)),
         ErrorCode::Cancelled => Ending::Final(Outcome::Cancelled),
-        ErrorCode::DeadlineExceeded | ErrorCode::AgentError => Ending::Final(Outcome::failed(&error)),
+        ErrorCode::DeadlineExceeded | ErrorCode::AgentError | ErrorCode::NotFound => {
+            Ending::Final(Outcome::failed(&error))
+        }
         ErrorCode::AgentUnreachable if error.delivered == Delivered::No => {
             let message = format!("The agent could not be reached: {}. Check that it is running.", error.message);
             // An earlier attempt may have got through.

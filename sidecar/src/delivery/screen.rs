@@ -24,8 +24,31 @@ pub fn screen<'m>(
         }
         Err(_) => return Err(scope::refusal(manifest, None, &envelope.sender)),
     };
+    if let Some(other) = also_named(manifest, capability, payload).find(|other| !permits(Some(other))) {
+        let mut refusal = scope::refusal(manifest, Some(other), &envelope.sender);
+        refusal.message = format!("payload.task names \"{}\". {}", other.name, refusal.message);
+        return Err(refusal);
+    }
     envelope.context.check(&manifest.agent)?;
     Ok(capability)
+}
+
+/// The other capabilities that the payload's `task` names. An agent that acts on it would run one of those, so the
+/// call must pass their rules too.
+pub fn also_named<'a>(
+    manifest: &'a Manifest,
+    chosen: Option<&'a Capability>,
+    payload: &'a Payload,
+) -> impl Iterator<Item = &'a Capability> {
+    let named = has_separate_rules(manifest).then(|| &payload.tasks().named).into_iter().flatten();
+    let offered = named.filter_map(|task| manifest.capability(task));
+    offered.filter(move |other| chosen.is_none_or(|chosen| chosen.name != other.name))
+}
+
+fn has_separate_rules(manifest: &Manifest) -> bool {
+    let has_own_rule = |capability: &Capability| capability.callers.is_some() || capability.input_schema.is_some();
+    manifest.capabilities.len() > 1
+        && (manifest.allow_scope.capabilities.is_some() || manifest.capabilities.iter().any(has_own_rule))
 }
 
 fn select<'m>(
@@ -36,8 +59,6 @@ fn select<'m>(
     let agent = &manifest.agent.id;
     let exposed = || manifest.capabilities.iter().filter(|capability| manifest.allow_scope.exposes(&capability.name));
     let on_offer = || exposed().map(|capability| capability.name.as_str()).collect::<Vec<_>>().join(", ");
-    let has_rules = manifest.allow_scope.capabilities.is_some()
-        || manifest.capabilities.iter().any(|each| each.callers.is_some() || each.input_schema.is_some());
     let in_payload = || payload.tasks().named.iter().filter_map(|task| manifest.capability(task));
 
     let chosen = match (named, manifest.capabilities.as_slice()) {
@@ -48,7 +69,7 @@ fn select<'m>(
         (None, [] | [_]) => manifest.capabilities.first(),
         (None, _) => in_payload().next().or_else(|| exposed().next().filter(|_| exposed().count() == 1)),
     };
-    if !has_rules || manifest.capabilities.len() < 2 {
+    if !has_separate_rules(manifest) {
         return Ok(chosen);
     }
     let Some(chosen) = chosen else {
@@ -56,12 +77,6 @@ fn select<'m>(
             format!("Agent \"{agent}\" has rules for each capability. Set `capability` to one of: [{}].", on_offer());
         return Err(ErrorCode::CapabilityRequired.because(message));
     };
-    // An agent that acts on `task` would otherwise run one capability under the rules of another.
-    if let Some(other) = in_payload().find(|other| other.name != chosen.name) {
-        let message =
-            format!("The call is for \"{}\", but payload.task names \"{}\". Make them agree.", chosen.name, other.name);
-        return Err(ErrorCode::CallerNotAllowed.because(message));
-    }
     if payload.tasks().unclear {
         let message =
             format!("The payload is malformed JSON, so its `task` cannot be checked against the rules of \"{agent}\".");

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::Request;
 use http_body_util::Full;
-use reach_schemas::{Delivered, Error, ErrorCode, Result};
+use reach_schemas::{Delivered, Error, ErrorCode, Manifest, Result};
 use tokio::{sync::oneshot, time::Instant};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
@@ -33,6 +33,8 @@ pub struct Serving {
 pub struct Visit {
     delivery: Arc<Delivery>,
     seat: Seat,
+    /// Metrics are open to all, so they must not name a capability that its agent hides.
+    is_hidden: bool,
     /// Its span, and when the agent was handed it.
     begun: Option<(u64, Instant)>,
     span: Option<spans::Place>,
@@ -54,10 +56,20 @@ impl Stop {
 }
 
 impl Visit {
-    pub fn new(delivery: &Arc<Delivery>, seat: Seat) -> Self {
+    pub fn new(delivery: &Arc<Delivery>, seat: Seat, manifest: &Manifest) -> Self {
+        let is_hidden = seat.capability.as_ref().is_some_and(|name| !manifest.allow_scope.exposes(name));
         delivery.metrics.deliveries_in_flight.inc();
         let (failure, _in_flight) = (Some(ErrorCode::Cancelled), delivery.busy());
-        Self { delivery: delivery.clone(), seat, begun: None, span: None, failure, agent_status: None, _in_flight }
+        Self {
+            delivery: delivery.clone(),
+            seat,
+            is_hidden,
+            begun: None,
+            span: None,
+            failure,
+            agent_status: None,
+            _in_flight,
+        }
     }
 
     /// The request for the agent. From here on, its `traceparent` links the agent's own calls to this one.
@@ -112,7 +124,7 @@ impl Drop for Visit {
         metrics.deliveries_in_flight.dec();
         metrics.count_delivery(
             self.seat.agent.as_str(),
-            self.seat.capability.as_ref().map_or("", |name| name.as_str()),
+            self.seat.capability.as_ref().filter(|_| !self.is_hidden).map_or("", |name| name.as_str()),
             self.failure,
         );
     }

@@ -2,6 +2,7 @@
 //!
 //! All of it sleeps while no queue holds anything.
 
+mod retention;
 mod sweeper;
 mod worker;
 
@@ -11,6 +12,7 @@ use foldhash::{HashMap, HashSet};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use reach_schemas::{AgentId, TaskId};
+pub use retention::Retention;
 use tokio::{
     sync::{Notify, broadcast::error::RecvError},
     time::{Instant, sleep},
@@ -19,7 +21,6 @@ use tokio::{
 use crate::{
     bus::{BusError, Change, Notices, ServerTime, log_retry},
     hosting::Hosting,
-    jobs::Jobs,
     ledger::Duties,
     registry::{InstanceId, Presence, parse_lease_key},
     routing::Router,
@@ -194,31 +195,5 @@ impl Dispatcher {
         depths.iter().for_each(|(agent, _)| self.start_workers(agent));
         self.has_backlog.notify_waiters();
         Ok(())
-    }
-
-    pub async fn remove_old_work(self: Arc<Self>, jobs: Arc<Jobs>, retention: Duration, job_retention: Duration) {
-        let interval = (retention.min(job_retention) / 10).clamp(Duration::from_millis(200), Duration::from_secs(600));
-        // The duty is named after the settings, so that one held under earlier settings does not delay these.
-        let duty = format!("retention-{}-{}", retention.as_millis(), job_retention.as_millis());
-        // At the start too: a shorter retention is how room is made, and a mesh may run for only minutes at a time.
-        let mut pause = Duration::ZERO;
-        loop {
-            sleep(pause).await;
-            self.router.bus.until_connected().await;
-            self.router.ranking.forget_the_departed();
-            pause = interval;
-            if !self.duties.take(&duty, interval * 2).await {
-                continue;
-            }
-            let removals = [
-                self.router.tasks.remove_older_than(retention).await,
-                jobs.remove_older_than(job_retention).await,
-                self.router.ranking.remove_old_figures().await,
-            ];
-            if let Some(error) = removals.into_iter().find_map(Result::err) {
-                log_retry("remove old tasks and jobs", &error);
-                pause = interval.min(Duration::from_secs(10));
-            }
-        }
     }
 }

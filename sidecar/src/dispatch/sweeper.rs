@@ -77,7 +77,7 @@ impl Dispatcher {
         {
             let copy = &lying.pointer.record.value;
             let is_forgotten = self.router.registry.directory().instances_of(agent).is_empty();
-            if seen < ALWAYS_READ || is_forgotten || copy.terms.may_move || copy.is_overdue(self.router.bus.now()) {
+            if seen < ALWAYS_READ || is_forgotten || copy.terms.may_move() || copy.is_overdue(self.router.bus.now()) {
                 self.tend(&lying).await?;
             }
             (from, seen) = (lying.revision + 1, seen + 1);
@@ -133,7 +133,7 @@ impl Dispatcher {
     async fn find_a_future(&self, record: Record) -> Result<Option<Update>> {
         let (tasks, registry, agent) = (&self.router.tasks, &self.router.registry, record.agent.clone());
         let is_forgotten = || registry.directory().instances_of(&agent).is_empty();
-        if record.terms.may_move {
+        if record.terms.may_move() {
             // The payload matters only to checks that the new provider's sidecar makes again.
             let payload = Payload::new(Default::default()).await;
             let choice = self.router.choose(&Ask::for_task(&record.value, &payload));

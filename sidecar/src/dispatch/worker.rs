@@ -153,8 +153,12 @@ impl Dispatcher {
                 .map(|_| Then::Again)?);
         }
         let slot = setup.slots.take_patiently().await;
+        if self.is_reserved_for_others(resident, task) {
+            return Box::pin(self.move_to_protected(resident, record)).await;
+        }
         *arrival = None;
-        let Some(slot) = slot.filter(|_| resident.presence() == Presence::Live) else {
+        let Some(slot) = slot.filter(|_| resident.presence() == Presence::Live && !self.hosting.is_ousted(resident))
+        else {
             return Ok(Then::ComeBack(Duration::from_millis(100)));
         };
         let payload = match self.payload_of(task).await {
@@ -193,14 +197,32 @@ impl Dispatcher {
             connection.release();
             return Ok(Then::Again);
         };
-        let (ended, _) = self
-            .router
-            .delivery
-            .run(claim, Run { instance: resident.id, payload: payload.bytes, connection, slot, timeout }, || ())
-            .await;
+        let manifest = setup.manifest.clone();
+        let run = Run { instance: resident.id, manifest, payload: payload.bytes, connection, slot, timeout };
+        let (ended, _) = self.router.delivery.run(claim, run, || ()).await;
         match ended.listed {
             Some(listed) => Ok(listed.stored().await.map(|()| Then::Discard)?),
             None => Ok(Then::Again),
+        }
+    }
+
+    /// A protected agent may have come to offer the capability since the task was queued.
+    fn is_reserved_for_others(&self, resident: &Resident, task: &Task) -> bool {
+        let registry = &self.router.registry;
+        let wanted = task.capability.as_ref().filter(|_| task.terms.may_move() && !resident.is_verified());
+        wanted.is_some_and(|capability| registry.is_reserved(&registry.directory(), capability))
+    }
+
+    async fn move_to_protected(&self, resident: &Resident, record: Record) -> Result<Then> {
+        // The payload matters only to checks that the new provider's sidecar makes again.
+        let payload = Payload::new(Bytes::new()).await;
+        match self.router.choose(&Ask { even_expired: true, ..Ask::for_task(&record.value, &payload) }) {
+            Choice::Try(other) | Choice::Wait(other) if *other.instance.agent() != resident.agent => {
+                self.router.tasks.change(record, |task, _| task.moved(&resident.agent, other.instance.agent())).await?;
+                Ok(Then::Again)
+            }
+            Choice::Try(_) | Choice::Wait(_) => Ok(Then::ComeBack(retry::delay(4, Duration::from_secs(1)))),
+            Choice::Refuse(refusal) => self.refuse(record, refusal).await,
         }
     }
 

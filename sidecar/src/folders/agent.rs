@@ -43,10 +43,13 @@ pub fn has_skills(folder: &Path) -> bool {
 
 /// Such as a save that failed leaves behind.
 pub fn empty_file(folder: &Path) -> Option<PathBuf> {
-    instructions(folder)
-        .into_iter()
-        .chain(skill_files(folder))
-        .find(|file| file.metadata().is_ok_and(|file| file.len() == 0))
+    instructions(folder).into_iter().chain(skill_files(folder)).find(|file| is_blank(file))
+}
+
+/// A power cut can leave a file of zeros.
+fn is_blank(file: &Path) -> bool {
+    let text = Document::read(file, "an agent's description", LARGEST_FILE).map(|document| document.text);
+    text.is_ok_and(|text| text.chars().all(|letter| letter.is_whitespace() || letter == '\0'))
 }
 
 fn read(file: &Path) -> anyhow::Result<FrontMatter> {
@@ -92,6 +95,14 @@ pub fn describe(folder: &Path, id: &str, faults: &mut Vec<String>) -> anyhow::Re
                     file.display(),
                     skill["name"]
                 ));
+            }
+            Ok(mut skill) if is_blank(file) => {
+                faults.push(format!(
+                    "{} is empty and may have lost its `callers`, so only operators may call it",
+                    file.display()
+                ));
+                skill["callers"] = json!([]);
+                capabilities.push(skill);
             }
             Ok(skill) => capabilities.push(skill),
             Err(fault) => broken.push(format!("{fault:#}")),

@@ -1,7 +1,9 @@
 //! This machine: its files, ports and processes.
 
 mod child;
+pub mod debian;
 pub mod files;
+pub mod lineage;
 mod supervised;
 mod supervisor;
 

@@ -38,6 +38,8 @@ pub struct Plan {
     /// All of the command's environment.
     pub env: Vec<(OsString, OsString)>,
     pub folder: Option<OsString>,
+    /// A lock can be an open folder, through which a confined command would get out.
+    pub keeps_locks_to_itself: bool,
     /// Between TERM and KILL.
     pub grace: Duration,
     /// For what is no descendant, such as a container: run at a stop, before the tree is ended.

@@ -40,6 +40,7 @@ pub fn exit_code(status: ExitStatus) -> i32 {
 pub async fn supervise() -> io::Result<()> {
     // Its variables, which the helpers need, are the worker's, credentials included.
     super::hide_from_own_user();
+    super::lineage::mark_descendants();
     let socket = std::os::unix::net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     socket.set_nonblocking(true)?;
     let (orders, mut reports) = UnixStream::from_std(socket)?.into_split();
@@ -56,6 +57,9 @@ pub async fn supervise() -> io::Result<()> {
     if let Some(mut command) = command_of(&plan.command) {
         if let Some(inherited) = input {
             command.stdin(std::fs::File::open(format!("/dev/fd/{inherited}"))?);
+        }
+        if plan.keeps_locks_to_itself {
+            close_fds::set_fds_cloexec(3, &[]);
         }
         plan.folder.as_ref().inspect(|folder| _ = command.current_dir(folder));
         match command.env_clear().envs(plan.env).process_group(0).spawn() {

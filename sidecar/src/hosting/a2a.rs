@@ -24,9 +24,9 @@ use serde_json::{Value, json, value::RawValue};
 use tokio::time::{sleep, timeout};
 use url::Url;
 
-use super::{Connection, Endpoint, Hosting, connection_lost};
+use super::{Connection, Endpoint, Hosting, a2a_ids::PrivateIds, connection_lost};
 use crate::{
-    access::Provenance,
+    access::{Provenance, Tokens},
     call::{
         Answer, AnswerHead, Body,
         a2a::{CancelOrder, EVENTS_TYPE, MESSAGE_TYPE, Progress, SKILL_KEYS},
@@ -69,7 +69,9 @@ impl Hosting {
         }
         let endpoint = Endpoint::new(url.clone(), None, from, self.policy.clone()).map_err(|cause| unusable(&cause))?;
         let fetching = async {
-            let (head, body) = endpoint.connect().await?.send(Request::default()).await?.into_parts();
+            let mut connection = endpoint.connect().await?;
+            let (head, body) = connection.send(Request::default()).await?.into_parts();
+            let body = connection.into_body(&head.headers, body)?;
             let body = Limited::new(body, LARGEST_CARD).collect().await.map_err(|cause| unusable(&cause))?.to_bytes();
             if head.status.is_success() {
                 Ok(body)
@@ -134,6 +136,7 @@ fn interface(card: &AgentCard, card_url: &Url) -> Result<Url, String> {
 
 pub struct A2aAgent {
     pub id: AgentId,
+    pub tokens: Arc<Tokens>,
     pub endpoint: Arc<Endpoint>,
     pub authorization: Option<HeaderValue>,
     /// Its own ids for the skills that have other names here.
@@ -169,8 +172,13 @@ struct Written<'a> {
 }
 
 /// A payload as a message: text as text, other JSON as data, and anything else as a file. `{"message": …}` is one already.
-/// Also returns the id that it came with.
-fn message_of(headers: &HeaderMap, skill: Option<&str>, payload: &[u8]) -> (Vec<u8>, Value) {
+/// Also returns the id that it came with. Without `ids`, those in the message are the agent's own already.
+fn message_of(
+    headers: &HeaderMap,
+    skill: Option<&str>,
+    payload: &[u8],
+    ids: Option<&mut PrivateIds>,
+) -> Result<(Vec<u8>, Value)> {
     let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
     let json = serde_json::from_slice::<&RawValue>(payload)
         .ok()
@@ -189,7 +197,12 @@ fn message_of(headers: &HeaderMap, skill: Option<&str>, payload: &[u8]) -> (Vec<
         },
     };
     let mut message = json!({"role": "ROLE_USER"});
-    given.iter().for_each(|(name, value)| message[name] = serde_json::from_str(value.get()).unwrap_or_default());
+    let fields = given.into_iter().map(|(name, value)| (name, serde_json::from_str(value.get()).unwrap_or_default()));
+    let fields = match ids {
+        Some(ids) => ids.for_agent(fields.collect())?,
+        None => fields.collect(),
+    };
+    fields.into_iter().for_each(|(name, value)| message[name] = value);
     // The caller must not name another skill than the one whose rules it has passed.
     if let Some(skill) = skill {
         let mut metadata = message["metadata"].as_object().cloned().unwrap_or_default();
@@ -199,7 +212,7 @@ fn message_of(headers: &HeaderMap, skill: Option<&str>, payload: &[u8]) -> (Vec<
     }
     // The same for each run of one call, and never the same for two senders.
     let their_id = std::mem::replace(&mut message["messageId"], text("idempotency-key").into());
-    ([b"{\"parts\":", parts.as_bytes(), b",", &to_json(&message)[1..]].concat(), their_id)
+    Ok(([b"{\"parts\":", parts.as_bytes(), b",", &to_json(&message)[1..]].concat(), their_id))
 }
 
 impl A2aAgent {
@@ -211,8 +224,13 @@ impl A2aAgent {
         let capability = headers.get("reach-capability").and_then(|name| name.to_str().ok());
         let skill = capability.map(|name| self.skill_ids[name].as_str().unwrap_or(name).to_owned());
         let for_message = headers.clone();
-        let (message, their_id) =
-            sized_work(payload.len(), move || message_of(&for_message, skill.as_deref(), &payload)).await;
+        let mut ids = PrivateIds::new(self.tokens.salt().await?, &self.id, &headers);
+        let writing = move |payload: Bytes| {
+            // Only `/a2a` sends that type, and it has ids of its own for its callers.
+            let written = message_of(&for_message, skill.as_deref(), &payload, (!wants_events).then_some(&mut ids));
+            written.map(|written| (written, ids))
+        };
+        let ((message, their_id), ids) = sized_work(payload.len(), move || writing(payload)).await?;
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
         headers.insert("a2a-version", HeaderValue::from_static(a2a::VERSION));
         headers.extend(self.authorization.clone().map(|token| (header::AUTHORIZATION, token)));
@@ -235,7 +253,7 @@ impl A2aAgent {
             return Ok(Answer { head: head(200, EVENTS_TYPE), body: Body::streamed(None, lines) });
         }
         while exchange.next().await?.is_some() {}
-        let Progress { task, is_message } = &exchange.progress;
+        let (task, is_message) = (ids.for_caller(exchange.progress.task.clone()), exchange.progress.is_message);
         let mut reply = json!({"state": task.status.state, "text": exchange.progress.text()});
         match is_message {
             true => reply["message"] = json!(task.status.message),

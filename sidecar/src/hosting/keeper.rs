@@ -84,6 +84,24 @@ impl Hosting {
         }
     }
 
+    pub(super) async fn follow_tokens(self: Arc<Self>, mut changes: broadcast::Receiver<Change>) {
+        while !matches!(changes.recv().await, Err(RecvError::Closed)) {
+            // One pass serves all the changes that have piled up.
+            changes = changes.resubscribe();
+            self.withdraw_ousted();
+        }
+    }
+
+    /// They leave rather than being forgotten, so that the id's tasks wait for its owner.
+    pub(super) fn withdraw_ousted(&self) {
+        for resident in self.all_residents() {
+            if resident.presence().may_take_calls() && self.is_ousted(&resident) {
+                tracing::info!(agent = %resident.agent, "its id is protected now, so it must register with its token");
+                resident.change(|tenancy, now| tenancy.withdraw(Presence::Left, now));
+            }
+        }
+    }
+
     pub(super) fn reconcile(&self, resident: &Resident, rewrite: bool) {
         let directory = self.registry.directory();
         let stored = directory.instance(&resident.agent, resident.id).map(|instance| instance.lease.presence);

@@ -1,6 +1,7 @@
 //! The agents that this sidecar serves, and their leases.
 
 mod a2a;
+mod a2a_ids;
 mod command;
 mod encoding;
 mod endpoint;
@@ -67,6 +68,10 @@ impl Resident {
         self.tenancy.lock().lease().presence
     }
 
+    pub fn is_verified(&self) -> bool {
+        self.tenancy.lock().lease().is_verified()
+    }
+
     /// Tells the lease what a call found. Only a probe brings an instance back.
     pub fn note_connection(&self, connected: bool) {
         match (connected, self.presence()) {
@@ -104,11 +109,17 @@ impl Hosting {
             stopping: AtomicBool::new(false),
         });
         crate::work::spawn_loop("the watch on leases", hosting.clone().follow_registry(hosting.registry.changes()));
+        crate::work::spawn_loop("the watch on protected ids", hosting.clone().follow_tokens(hosting.tokens.changes()));
         hosting
     }
 
     pub fn resident(&self, agent: &AgentId, id: InstanceId) -> Option<Arc<Resident>> {
         self.residents.read().get(agent)?.iter().find(|resident| resident.id == id).cloned()
+    }
+
+    /// Whether it registered without a token, under an id that has been protected since.
+    pub fn is_ousted(&self, resident: &Resident) -> bool {
+        !resident.is_verified() && self.tokens.is_protected(&resident.agent)
     }
 
     pub fn are_all_live(&self) -> bool {

@@ -11,7 +11,7 @@ use tokio::{
 
 use super::{CommandAgent, Hosting, Resident, Setup, Tenancy};
 use crate::{
-    access::{Principal, Provenance},
+    access::{Principal, Provenance, Trust},
     digest::digest,
     registry::{self, Instance, InstanceId, Lease, Presence},
     work::{sized_work, spawn_vital},
@@ -96,14 +96,17 @@ impl Hosting {
         command: Option<Arc<CommandAgent>>,
     ) -> Result<Setup> {
         let has_schemas = manifest.capabilities.iter().any(|capability| capability.input_schema.is_some());
-        let policy = self.policy.clone();
-        sized_work(if has_schemas { usize::MAX } else { 0 }, move || Setup::new(manifest, from, &policy, command)).await
+        let (policy, tokens) = (self.policy.clone(), self.tokens.clone());
+        sized_work(if has_schemas { usize::MAX } else { 0 }, move || {
+            Setup::new(manifest, from, &policy, tokens, command)
+        })
+        .await
     }
 
     fn check_endpoint(&self, lease: &Lease) -> Result<()> {
         let (directory, now) = (self.registry.directory(), self.registry.now());
         let owns_it = |other: &&Arc<Instance>| {
-            lease.is_alias_of(&other.lease)
+            (lease.is_alias_of(&other.lease) || lease.is_way_around(&other.lease))
                 && other.state(now) != AgentState::Expired
                 && self.tokens.is_protected(other.agent())
         };
@@ -118,10 +121,22 @@ impl Hosting {
 
     /// Whoever took a protected agent's id or endpoint before it came must get none of its calls.
     async fn evict_squatters(&self, owner: &Lease) -> Result<()> {
-        let is_squatter = |other: &&Arc<Instance>| {
-            other.lease.is_alias_of(owner) || (!other.lease.is_verified() && *other.agent() == owner.manifest.agent.id)
+        let now = self.registry.now();
+        let is_operators = owner.registrant == Trust::Operator;
+        let is_at_its_endpoint = |other: &Instance| {
+            // Otherwise any token holder could remove another's agent by naming its endpoint.
+            let may_be_removed = is_operators || !other.lease.is_verified();
+            let is_in_force = other.state(now) != AgentState::Expired || other.lease.is_renewed_by_sidecar();
+            may_be_removed
+                && is_in_force
+                && (other.lease.is_alias_of(owner) || (is_operators && other.lease.is_way_around(owner)))
         };
-        let squatters = self.registry.directory().agents().flatten().filter(is_squatter).cloned().collect();
+        let has_its_id = |other: &Instance| !other.lease.is_verified() && *other.agent() == owner.manifest.agent.id;
+        let is_squatter = |other: &&Arc<Instance>| is_at_its_endpoint(other) || has_its_id(other);
+        let squatters: Vec<_> = self.registry.directory().agents().flatten().filter(is_squatter).cloned().collect();
+        for squatter in squatters.iter().filter(|other| !is_operators && !has_its_id(other)) {
+            self.registry.keep_known(squatter).await?;
+        }
         self.forget_all(squatters).await
     }
 
@@ -163,6 +178,7 @@ impl Hosting {
             tenancy.write_again();
             self.move_in(instance.id, setup, tenancy);
         }
+        self.withdraw_ousted();
     }
 
     pub async fn heartbeat(&self, agent: &AgentId, lease_id: Option<&str>, by: &Principal) -> Result<Renewed> {

@@ -15,7 +15,7 @@ use super::{
     gate::{Slots, Throttle},
 };
 use crate::{
-    access::{EndpointPolicy, Provenance},
+    access::{EndpointPolicy, Provenance, Tokens},
     call::InputSchema,
     digest::digest,
     registry::Place,
@@ -61,6 +61,7 @@ impl Setup {
         manifest: Arc<Manifest>,
         provenance: Provenance,
         policy: &Arc<EndpointPolicy>,
+        tokens: Arc<Tokens>,
         command: Option<Arc<CommandAgent>>,
     ) -> Result<Self> {
         let secret = manifest.agent.secret.as_deref().map(HeaderValue::from_str).transpose();
@@ -104,7 +105,7 @@ impl Setup {
         let (authorization, id) = (authorization.transpose()?, manifest.agent.id.clone());
         let skill_ids = || manifest.agent.metadata.as_ref().map(|all| all[SKILL_IDS].clone()).unwrap_or_default();
         let a2a = endpoint.clone().filter(|_| manifest.agent.a2a_card.is_some()).map(|endpoint| {
-            Arc::new(A2aAgent { id, endpoint, authorization, skill_ids: skill_ids(), streams: true.into() })
+            Arc::new(A2aAgent { id, tokens, endpoint, authorization, skill_ids: skill_ids(), streams: true.into() })
         });
         let slots = Arc::new(Slots::new(manifest.agent.max_concurrency.get() as usize));
         let throttle = manifest.allow_scope.rate_limit.clone().and_then(Throttle::new).map(Arc::new);

@@ -52,7 +52,11 @@ impl Jobs {
         let bundle_id = TaskId(rand::random());
         let uploading = async {
             let (archive, content, files) = self.store_checked(bundle_id, chunks).await?;
-            let label = Label { owner, source: Source { bundle: bundle_id, archive, is_fix: false }, content };
+            let label = Label {
+                owner,
+                source: Source { bundle: bundle_id, archive, is_fix: false, is_agents: false },
+                content,
+            };
             self.files.store().put(&Blob::named(LABEL).key(bundle_id), stored::encode(&label)).await?;
             Ok(Bundle { bundle_id, size: archive.length, files })
         };
@@ -102,7 +106,12 @@ impl Jobs {
     pub async fn store_archive(&self, archive: &Bytes, purpose: Purpose) -> Result<Source, BusError> {
         let bundle = TaskId(rand::random());
         self.files.room.check_room(archive.len(), purpose).await?;
-        Ok(Source { bundle, archive: self.files.append(bundle, Blob::named(ARCHIVE), archive).await?, is_fix: false })
+        Ok(Source {
+            bundle,
+            archive: self.files.append(bundle, Blob::named(ARCHIVE), archive).await?,
+            is_fix: false,
+            is_agents: false,
+        })
     }
 
     pub(super) async fn bundle_for(&self, caller: &Principal, id: BundleId) -> Result<Label> {

@@ -24,10 +24,11 @@ pub struct Demand {
     pub profile: Option<Name>,
     pub secrets: Vec<Name>,
     pub has_requirements: bool,
+    pub has_agents_code: bool,
 }
 
 impl Demand {
-    pub fn of(Job { request, envelope, .. }: &Job) -> Self {
+    pub fn of(job @ Job { request, envelope, .. }: &Job) -> Self {
         Self {
             queue: request.queue(),
             submitter: envelope.sender.id.clone().filter(|_| envelope.sender.trust != Trust::Operator),
@@ -41,6 +42,7 @@ impl Demand {
             profile: request.profile.clone(),
             secrets: request.secrets.clone(),
             has_requirements: !request.requirements.is_empty(),
+            has_agents_code: job.has_agents_code(),
         }
     }
 
@@ -51,9 +53,10 @@ impl Demand {
         parts.extend(self.profile.clone().map(MachinePart::Profile));
         if sandbox == SandboxKind::Docker {
             parts.push(MachinePart::Docker);
-        } else if self.has_requirements && self.profile.is_none() {
-            parts.push(MachinePart::Python);
+            return parts;
         }
+        parts.extend(self.has_agents_code.then_some(MachinePart::Confinement));
+        parts.extend((self.has_requirements && self.profile.is_none()).then_some(MachinePart::Python));
         parts
     }
 

@@ -9,6 +9,7 @@ use reach_schemas::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    access::Trust,
     bus::ServerTime,
     call::{Context, Envelope},
     digest::digest,
@@ -52,6 +53,9 @@ pub struct Source {
     pub bundle: BundleId,
     pub archive: Blob,
     pub is_fix: bool,
+    /// A fix from an agent that no operator has registered.
+    #[serde(default)]
+    pub is_agents: bool,
 }
 
 /// A job's place in a sweep.
@@ -182,6 +186,13 @@ impl Job {
 
     pub fn rank(&self) -> Rank {
         (Reverse(self.request.priority.unwrap_or(0)), self.order, self.id)
+    }
+
+    /// Whether it runs code that no operator has chosen. An allocation runs only our own.
+    pub fn has_agents_code(&self) -> bool {
+        let is_agents =
+            self.envelope.sender.trust != Trust::Operator || self.sources.iter().any(|source| source.is_agents);
+        is_agents && !self.is_allocation
     }
 
     pub fn is_sweep(&self) -> bool {

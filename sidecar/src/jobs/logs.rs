@@ -4,7 +4,7 @@ use std::{collections::VecDeque, sync::Arc};
 
 use bytes::Bytes;
 use futures_util::stream;
-use reach_schemas::{ErrorCode, JobId, JobOutcome, LogsQuery, Result};
+use reach_schemas::{JobId, JobOutcome, LogsQuery, Result};
 
 use super::{Attempt, Job, Jobs, Watch, not_found};
 use crate::{bus::Retries, call::Body, ledger::Reader};
@@ -45,9 +45,7 @@ impl Jobs {
             let mut retries = Retries::to("read a job's log");
             loop {
                 match log.next().await {
-                    Err(outage) if log.query.follow && outage.code == ErrorCode::BrokerUnavailable => {
-                        retries.pause(&outage).await;
-                    }
+                    Err(error) if log.query.follow => retries.after_read(&log.jobs.bus, error).await?,
                     next => return Ok(next?.map(|chunk| (chunk, log))),
                 }
             }

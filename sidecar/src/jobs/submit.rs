@@ -69,8 +69,9 @@ impl Jobs {
             return self.repeat(earlier, fingerprint);
         }
 
-        // This also reads the server's clock, if that is due.
-        self.files.room.check_room(0, Purpose::NewWork).await?;
+        // This also reads the server's clock, if that is due. An allocation stores no files.
+        let room = if is_allocation { &self.records.room } else { &self.files.room };
+        room.check_room(0, Purpose::NewWork).await?;
         let now = self.bus.now();
         let state = match request.sweep.is_empty() {
             true => State::waiting_for(request.after.clone(), now),

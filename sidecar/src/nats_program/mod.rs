@@ -1,6 +1,5 @@
 //! The nats-server program: finding one that is new enough, and fetching one when there is none.
 
-mod debian;
 mod release;
 
 use std::{
@@ -15,9 +14,15 @@ use clap::builder::FalseyValueParser;
 use tokio::{process::Command, time::sleep};
 use url::Url;
 
-use crate::{bus::ServerVersion, host::files};
+use crate::{
+    bus::ServerVersion,
+    host::{debian, files},
+};
 
 const NAME: &str = "nats-server";
+
+/// The first with nats-server 2.15.
+const DEBIAN_SUITE: &str = "forky";
 
 const OTHER_WAYS: &str = "name a program of version 2.10 or newer with --nats-server PATH, \
     or use a running server with --nats URL";
@@ -33,7 +38,7 @@ pub struct ProgramOptions {
     #[arg(long = "fetch-nats", env = "REACH_FETCH_NATS", value_parser = FalseyValueParser::new())]
     must_fetch: bool,
     /// On Debian, the suite to fetch it from
-    #[arg(long, env = "REACH_DEBIAN_SUITE", value_name = "NAME", default_value = debian::SUITE)]
+    #[arg(long, env = "REACH_DEBIAN_SUITE", value_name = "NAME", default_value = DEBIAN_SUITE)]
     debian_suite: String,
     /// Fetch the makers' release from this copy of their downloads
     #[arg(long = "nats-mirror", env = "REACH_NATS_MIRROR", value_name = "URL")]
@@ -82,7 +87,7 @@ impl ProgramOptions {
 
     /// As [`Self::find`]. If there is none, one is fetched into the first of the `kept` folders.
     pub async fn find_or_fetch(&self, kept: &[PathBuf]) -> anyhow::Result<Program> {
-        let may_use_found = !self.must_fetch || self.given.is_some();
+        let may_use_found = !self.must_fetch || self.given.is_some() || !cfg!(target_os = "linux");
         if may_use_found && let Some(program) = self.find(kept).await? {
             return Ok(program);
         }
@@ -116,8 +121,11 @@ impl ProgramOptions {
 
     async fn install(&self, scratch: &Path, path: PathBuf) -> anyhow::Result<Program> {
         let archive = if self.mirror.is_none() { debian::archive().await } else { None };
+        ensure!(archive.is_some() || self.debian_suite == DEBIAN_SUITE, "--debian-suite needs Debian 12 or newer");
         let fetched = match archive {
-            Some(archive) => debian::fetch(&archive, &self.debian_suite, scratch).await?,
+            Some(archive) => {
+                debian::unpack(&archive.url, &self.debian_suite, NAME, scratch).await?.join("usr/sbin").join(NAME)
+            }
             None => release::fetch(self.mirror.as_ref(), self.sha256.as_deref(), scratch).await?,
         };
         ensure!(fetched.is_file(), "the download holds no {NAME}");

@@ -128,8 +128,12 @@ impl Ranking {
                     is_allowed: scope::permits(manifest, Some(capability), sender),
                 })
             };
+            let is_reserved = self.registry.is_reserved(directory, name);
+            let may_serve = |instance: &Instance| {
+                instance.lease.is_verified() || !(is_reserved || self.registry.is_ousted(instance))
+            };
             for instances in offer.providers.values() {
-                let live = instances.iter().filter(|instance| instance.is_live(now));
+                let live = instances.iter().filter(|instance| instance.is_live(now) && may_serve(instance));
                 hits.extend(live.filter_map(|instance| hit(instance, name)).max_by_key(|hit| hit.is_allowed));
             }
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use foldhash::{HashMap, fast::RandomState};
+use foldhash::{HashMap, HashSet, fast::RandomState};
 use indexmap::IndexMap;
 use reach_schemas::{AgentId, CapabilityName};
 
@@ -27,6 +27,8 @@ pub struct Offer {
     pub letters: u64,
     /// Agents with an instance that offers it, in whatever state.
     pub providers: IndexMap<AgentId, Instances, RandomState>,
+    /// Those whose offering instance came with a token or from a file.
+    pub verified: HashSet<AgentId>,
 }
 
 impl Directory {
@@ -47,6 +49,10 @@ impl Directory {
         self.offers.iter()
     }
 
+    pub fn offer(&self, capability: &CapabilityName) -> Option<&Offer> {
+        self.offers.get(capability)
+    }
+
     /// The instances of each provider. `start` picks the first, so that callers who stop early still spread out.
     pub fn providers(&self, capability: &CapabilityName, start: usize) -> impl Iterator<Item = &[Arc<Instance>]> {
         self.offers.get(capability).into_iter().flat_map(move |Offer { providers, .. }| {
@@ -60,8 +66,9 @@ impl Directory {
     }
 
     fn unindex(&mut self, agent: &AgentId, instances: &[Arc<Instance>]) {
-        for capability in offers(instances) {
-            if let Some(Offer { providers, .. }) = self.offers.get_mut(capability) {
+        for (capability, _) in offers(instances) {
+            if let Some(Offer { providers, verified, .. }) = self.offers.get_mut(capability) {
+                verified.remove(agent);
                 providers.swap_remove(agent);
                 if providers.is_empty() {
                     self.offers.swap_remove(capability);
@@ -71,13 +78,11 @@ impl Directory {
     }
 }
 
-fn offers(instances: &[Arc<Instance>]) -> impl Iterator<Item = &CapabilityName> {
-    instances.iter().map(|instance| instance.manifest()).flat_map(|manifest| {
-        manifest
-            .capabilities
-            .iter()
-            .map(|capability| &capability.name)
-            .filter(|name| manifest.allow_scope.exposes(name))
+/// Each capability on offer, with the lease that offers it.
+fn offers(instances: &[Arc<Instance>]) -> impl Iterator<Item = (&CapabilityName, &Lease)> {
+    instances.iter().map(|instance| &instance.lease).flat_map(|lease| {
+        let names = lease.manifest.capabilities.iter().map(|capability| &capability.name);
+        names.filter(|name| lease.manifest.allow_scope.exposes(name)).map(move |name| (name, lease))
     })
 }
 
@@ -104,13 +109,14 @@ impl Replica for Directory {
             None => {}
         }
         let instances = Instances::from(instances);
-        for capability in offers(&instances) {
-            let new_offer = || Offer { letters: letters(capability.as_str()), providers: IndexMap::default() };
-            self.offers
-                .entry(capability.clone())
-                .or_insert_with(new_offer)
-                .providers
-                .insert(agent.clone(), instances.clone());
+        for (capability, lease) in offers(&instances) {
+            let (providers, verified) = Default::default();
+            let new_offer = || Offer { letters: letters(capability.as_str()), providers, verified };
+            let offer = self.offers.entry(capability.clone()).or_insert_with(new_offer);
+            offer.providers.insert(agent.clone(), instances.clone());
+            if lease.is_verified() {
+                offer.verified.insert(agent.clone());
+            }
         }
         if !instances.is_empty() {
             self.agents.insert(agent, instances);

@@ -64,6 +64,15 @@ impl Lease {
             && self.manifest.agent.id != owner.manifest.agent.id
     }
 
+    /// Whether it is on the server of an agent with rules, which may ignore the path and checks no secret.
+    pub fn is_way_around(&self, owner: &Self) -> bool {
+        let is_guarded_by_rules_alone = owner.manifest.has_access_rule() && owner.manifest.agent.secret.is_none();
+        self.registrant != Trust::Operator
+            && is_guarded_by_rules_alone
+            && self.manifest.agent.id != owner.manifest.agent.id
+            && self.places.iter().any(|ours| owner.places.iter().any(|theirs| ours.server == theirs.server))
+    }
+
     /// Whether its sidecar renews it while the agent answers. Otherwise the agent sends heartbeats.
     pub fn is_renewed_by_sidecar(&self) -> bool {
         self.provenance == Provenance::File || self.manifest.agent.health.is_some()

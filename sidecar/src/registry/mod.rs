@@ -12,11 +12,12 @@ use bytes::Bytes;
 pub use directory::Directory;
 pub use lease::*;
 use parking_lot::RwLockReadGuard;
-use reach_schemas::{AgentId, AgentState, Error, ErrorCode, Seconds};
+use reach_schemas::{AgentId, AgentState, CapabilityName, Error, ErrorCode, Seconds};
 use tokio::{sync::broadcast, time::Instant};
 pub use views::Viewer;
 
 use crate::{
+    access::Tokens,
     bus::{Bus, BusError, Change, Mirror, Store, StoreName},
     stored,
 };
@@ -26,17 +27,29 @@ const SETTLING_TIME: Duration = Duration::from_secs(3);
 
 pub struct Registry {
     bus: Bus,
+    tokens: Arc<Tokens>,
     mirror: Arc<Mirror<Directory>>,
 }
 
 impl Registry {
-    pub async fn open(bus: &Bus) -> Result<Self, BusError> {
+    pub async fn open(bus: &Bus, tokens: Arc<Tokens>) -> Result<Self, BusError> {
         let mirror = Mirror::start(Store::new(bus, StoreName::Leases)).await?;
-        Ok(Self { bus: bus.clone(), mirror })
+        Ok(Self { bus: bus.clone(), tokens, mirror })
     }
 
     pub fn directory(&self) -> RwLockReadGuard<'_, Directory> {
         self.mirror.read()
+    }
+
+    /// Whether a protected agent offers it, in whatever state. Then no provider without a token is picked for it.
+    pub fn is_reserved(&self, directory: &Directory, capability: &CapabilityName) -> bool {
+        let offer = directory.offer(capability);
+        offer.is_some_and(|offer| offer.verified.iter().any(|agent| self.tokens.is_protected(agent)))
+    }
+
+    /// Whether it registered without a token, under an id that has been protected since.
+    pub fn is_ousted(&self, instance: &Instance) -> bool {
+        !instance.lease.is_verified() && self.tokens.is_protected(instance.agent())
     }
 
     pub fn changes(&self) -> broadcast::Receiver<Change> {
@@ -71,6 +84,13 @@ impl Registry {
 
     pub async fn forget(&self, instance: &Instance) -> Result<(), BusError> {
         self.write(instance.id, &Lease { presence: Presence::Forgotten, ..instance.lease.clone() }).await
+    }
+
+    /// Stores an ended copy of the lease, so that the agent's tasks go on waiting when the instance is forgotten.
+    pub async fn keep_known(&self, instance: &Instance) -> Result<(), BusError> {
+        let ended =
+            Lease { presence: Presence::Left, lasts: Seconds::new(0), places: Vec::new(), ..instance.lease.clone() };
+        self.write(InstanceId(!instance.id.0), &ended).await
     }
 
     /// Takes an instance whose sidecar does not answer out of discovery. If that sidecar lives, it undoes this.

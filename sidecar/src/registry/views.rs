@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use reach_schemas::{AgentId, AgentState, AgentView, AllowScope, InstanceView, Manifest, Result, Seconds};
 
-use super::{Instance, Registry, absent};
+use super::{Directory, Instance, Registry, absent};
 use crate::bus::SidecarId;
 
 /// Who is looking, and from where.
@@ -17,7 +17,7 @@ pub struct Viewer<'a> {
 impl Registry {
     pub fn list(&self, viewer: &Viewer<'_>, with_expired: bool) -> Vec<AgentView> {
         let directory = self.directory();
-        let views = directory.agents().filter_map(|instances| self.view(instances, viewer));
+        let views = directory.agents().filter_map(|instances| self.view(&directory, instances, viewer));
         let mut views: Vec<_> = views.filter(|view| with_expired || view.state != AgentState::Expired).collect();
         views.sort_by(|a, b| a.agent_id.cmp(&b.agent_id));
         views
@@ -25,7 +25,9 @@ impl Registry {
 
     pub fn show(&self, agent: &AgentId, viewer: &Viewer<'_>) -> Result<AgentView> {
         let directory = self.directory();
-        let view = self.view(directory.instances_of(agent), viewer).filter(|view| view.state != AgentState::Expired);
+        let view = self
+            .view(&directory, directory.instances_of(agent), viewer)
+            .filter(|view| view.state != AgentState::Expired);
         view.ok_or_else(|| absent(&directory, agent))
     }
 
@@ -38,7 +40,7 @@ impl Registry {
         [Live, Unreachable, Restarting, Expired].map(count).into()
     }
 
-    fn view(&self, instances: &[Arc<Instance>], viewer: &Viewer<'_>) -> Option<AgentView> {
+    fn view(&self, directory: &Directory, instances: &[Arc<Instance>], viewer: &Viewer<'_>) -> Option<AgentView> {
         let now = self.now();
         let best = instances.iter().min_by_key(|instance| (instance.state(now), u64::MAX - instance.revision))?;
         let owned = (viewer.owns)(best.agent());
@@ -53,7 +55,11 @@ impl Registry {
                 endpoint: instance.manifest().agent.endpoint.clone().filter(|_| local && owned),
             }
         });
+        let protected = self.tokens.is_protected(best.agent());
+        let is_a_reserved_name = best.agent().as_str().parse().is_ok_and(|name| self.is_reserved(directory, &name));
         Some(AgentView {
+            protected,
+            shadowed: is_a_reserved_name && !protected,
             agent_id: best.agent().clone(),
             state: best.state(now),
             manifest: public_manifest(best.manifest(), owned),

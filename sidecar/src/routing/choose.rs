@@ -2,7 +2,9 @@
 
 use std::{sync::Arc, time::Duration};
 
-use reach_schemas::{AgentId, AgentState, Capability, CapabilityName, Error, ErrorCode, strict::nearest};
+use reach_schemas::{
+    AgentId, AgentState, CallerPattern, Capability, CapabilityName, Error, ErrorCode, strict::nearest,
+};
 
 use super::Router;
 use crate::{
@@ -10,7 +12,7 @@ use crate::{
     delivery::screen,
     ranking::{Pick, Seat},
     registry::{self, Directory, Instance, InstanceId},
-    tasks::Task,
+    tasks::{Providers, Task},
 };
 
 /// Of more providers than this, only so many are considered for one call.
@@ -27,6 +29,7 @@ const LARGEST_OFFERED: usize = 256 * 1024;
 pub struct Ask<'a> {
     pub target: Option<&'a AgentId>,
     pub capability: Option<&'a CapabilityName>,
+    pub providers: Option<&'a [CallerPattern]>,
     pub timeout: Option<Duration>,
     pub envelope: &'a Envelope,
     pub payload: &'a Payload,
@@ -38,18 +41,29 @@ pub struct Ask<'a> {
 }
 
 impl<'a> From<&'a Call> for Ask<'a> {
-    fn from(Call { target, capability, timeout, envelope, payload, .. }: &'a Call) -> Self {
+    fn from(Call { target, capability, providers, timeout, envelope, payload, .. }: &'a Call) -> Self {
         let (target, capability) = (target.as_ref(), capability.as_ref());
-        Self { target, capability, timeout: *timeout, envelope, payload, even_expired: false, tried: &[], full: &[] }
+        Self {
+            target,
+            capability,
+            providers: providers.as_deref(),
+            timeout: *timeout,
+            envelope,
+            payload,
+            even_expired: false,
+            tried: &[],
+            full: &[],
+        }
     }
 }
 
 impl<'a> Ask<'a> {
     pub fn for_task(task: &'a Task, payload: &'a Payload) -> Self {
-        let (target, capability) = ((!task.terms.may_move).then_some(&task.agent), task.capability.as_ref());
+        let (target, capability) = ((!task.terms.may_move()).then_some(&task.agent), task.capability.as_ref());
         Self {
             target,
             capability,
+            providers: if let Providers::Only(listed) = &task.terms.providers { Some(listed) } else { None },
             timeout: None,
             envelope: &task.envelope,
             payload,
@@ -96,12 +110,18 @@ impl Router {
     pub fn choose(&self, ask: &Ask<'_>) -> Choice {
         let (directory, now) = (self.registry.directory(), self.registry.now());
         let by_target = ask.target.iter().map(|target| directory.instances_of(target));
-        let by_capability = ask.capability.iter().filter(|_| ask.target.is_none());
-        let by_capability = by_capability.flat_map(|name| directory.providers(name, rand::random::<u32>() as usize));
+        let wanted = ask.capability.filter(|_| ask.target.is_none());
+        let is_reserved = wanted.is_some_and(|name| self.registry.is_reserved(&directory, name));
+        let by_capability =
+            wanted.into_iter().flat_map(|name| directory.providers(name, rand::random::<u32>() as usize));
 
         let (mut live, mut last_resort, mut awaited, mut refusal) = (Vec::new(), None, None, None::<Error>);
         for instance in by_target.chain(by_capability).flatten() {
-            let state = instance.state(now);
+            let is_unlisted = |listed: &[CallerPattern]| !listed.iter().any(|each| each.matches(instance.agent()));
+            if ask.providers.is_some_and(is_unlisted) || (is_reserved && !instance.lease.is_verified()) {
+                continue;
+            }
+            let state = if self.registry.is_ousted(instance) { AgentState::Expired } else { instance.state(now) };
             if state == AgentState::Expired && !ask.even_expired {
                 continue;
             }
@@ -130,13 +150,23 @@ impl Router {
         match (live.pop().or(last_resort), awaited) {
             (Some(next), _) => Choice::Try(Candidate::new(ask, next, false)),
             (None, Some(awaited)) => Choice::Wait(Candidate::new(ask, awaited, false)),
-            (None, None) => Choice::Refuse(refusal.unwrap_or_else(|| nobody(&directory, ask))),
+            (None, None) => Choice::Refuse(refusal.unwrap_or_else(|| nobody(&directory, ask, is_reserved))),
         }
     }
 }
 
-fn nobody(directory: &Directory, call: &Ask<'_>) -> Error {
+fn nobody(directory: &Directory, call: &Ask<'_>, is_reserved: bool) -> Error {
+    let is_listed = |agent| call.providers.is_none_or(|listed| listed.iter().any(|each| each.matches(agent)));
     match (call.target, call.capability) {
+        (Some(target), _) if !is_listed(target) => {
+            ErrorCode::BadRequest.because(format!("The target \"{target}\" is not among `providers`."))
+        }
+        (None, Some(wanted)) if is_reserved || call.providers.is_some() => {
+            let among = if call.providers.is_some() { " among `providers`" } else { "" };
+            let others = " A protected agent has offered it, so one without a token is called only as a `target`.";
+            let others = if is_reserved { others } else { "" };
+            ErrorCode::NoProvider.because(format!("No live agent{among} offers \"{wanted}\".{others}"))
+        }
         (Some(target), _) => registry::absent(directory, target),
         (None, Some(wanted)) => {
             let others = directory

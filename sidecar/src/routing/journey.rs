@@ -28,6 +28,8 @@ pub struct Journey {
     span: Option<spans::Place>,
     /// Whether the entry names a registered agent and capability, and if not, a registered agent that refused it.
     is_addressed: bool,
+    /// Metrics are open to all, so they must not name a capability that its agent hides.
+    is_hidden: bool,
     refused_by: Option<AgentId>,
     attempts: u32,
     /// Where the attempt that is under way went, and what it was expected to cost.
@@ -62,6 +64,7 @@ impl Journey {
             },
             span: call.envelope.span_place(0),
             is_addressed: false,
+            is_hidden: false,
             refused_by: None,
             attempts: 0,
             wait: None,
@@ -85,15 +88,18 @@ impl Journey {
         (self.entry.agent, self.entry.capability) =
             (Some(candidate.instance.agent().clone()), candidate.capability.clone());
         (self.timeout, self.is_addressed) = (candidate.timeout.min(self.parents_time), true);
+        let scope = &candidate.instance.manifest().allow_scope;
+        self.is_hidden = candidate.capability.as_ref().is_some_and(|name| !scope.exposes(name));
+    }
+
+    fn capability_label(&self) -> &str {
+        let shown = self.entry.capability.as_ref().filter(|_| self.is_addressed && !self.is_hidden);
+        shown.map_or("", CapabilityName::as_str)
     }
 
     pub fn begin_attempt(&mut self, candidate: &Candidate) {
         if let (Some(setback), Some(agent)) = (&self.last_setback, &self.entry.agent) {
-            self.router.metrics.count_retry(
-                agent.as_str(),
-                self.entry.capability.as_ref().map_or("", CapabilityName::as_str),
-                setback.code,
-            );
+            self.router.metrics.count_retry(agent.as_str(), self.capability_label(), setback.code);
             self.entry.setbacks.drain(..self.entry.setbacks.len().saturating_sub(SETBACKS_KEPT - 1));
             self.entry.setbacks.push(Setback { attempt: self.attempts, agent: agent.clone(), code: setback.code });
         }
@@ -162,12 +168,8 @@ impl Drop for Journey {
         self.close_attempt(false);
         let (Router { metrics, log, busy_poll, .. }, now) = (&*self.router, Instant::now());
         // Only names that the registry has seen become labels.
-        let (agent, capability) = match self.is_addressed {
-            true => (&self.entry.agent, &self.entry.capability),
-            false => (&self.refused_by, &None),
-        };
-        let (agent, capability) =
-            (agent.as_ref().map_or("", AgentId::as_str), capability.as_ref().map_or("", CapabilityName::as_str));
+        let agent = if self.is_addressed { &self.entry.agent } else { &self.refused_by };
+        let (agent, capability) = (agent.as_ref().map_or("", AgentId::as_str), self.capability_label());
         metrics.count_call(agent, capability, self.entry.standing.failure(), now - self.started);
         self.entry.took_micros = (now - self.started).as_micros() as u64;
         log.record(&self.entry);

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use crate::{
     bus::Line,
-    call::{Answer, Body},
+    call::{ANSWERS, Answer, Body},
     delivery::{
         Parcel, Response,
         wire::{Break, CallHead, Channel, Frame},
@@ -84,6 +84,15 @@ pub async fn call(line: Line, parcel: &Parcel<'_>) -> Result<(Response, Option<F
         Ok(chunk.map(|chunk| (chunk, (channel, agent))))
     });
     let body = Body::streamed(length, stream::iter((!start.is_empty()).then_some(Ok(start))).chain(rest));
+    // Its record has all of it, so a break must fail the attempt, and not an answer that has begun.
+    let body = match parcel.terms {
+        Some(_) => Body::Whole(
+            body.whole(&ANSWERS)
+                .await
+                .map_err(|error| Failure { error: error.delivered(Delivered::Yes), sidecar_is_down: false })?,
+        ),
+        None => body,
+    };
     Ok((Response::Answer(Answer { head, body }), Some(news)))
 }
 

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use reach_schemas::TaskId;
 
-use super::{DEFAULT_EXPIRY, DEFAULT_MAX_ATTEMPTS, Task, Tasks, Terms};
+use super::{DEFAULT_EXPIRY, DEFAULT_MAX_ATTEMPTS, Providers, Task, Tasks, Terms};
 use crate::{
     access::{Sender, Trust},
     bus::BusError,
@@ -69,7 +69,7 @@ impl Tasks {
         let terms = Terms {
             id,
             fingerprint: 0,
-            may_move: false,
+            providers: Providers::None,
             callback: false,
             run_timeout: None,
             expires_in: DEFAULT_EXPIRY,

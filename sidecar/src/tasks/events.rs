@@ -79,7 +79,7 @@ impl Follower {
             let mut retries = Retries::to("read a task's output");
             loop {
                 match reader.next().await {
-                    Err(outage) if outage.code == ErrorCode::BrokerUnavailable => retries.pause(&outage).await,
+                    Err(error) => retries.after_read(&tasks.bus, error).await?,
                     read => return read,
                 }
             }

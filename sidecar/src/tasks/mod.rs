@@ -144,7 +144,7 @@ impl Tasks {
     /// Checks that a call which found a record under its key is the same call, and revives one that was only refused.
     pub async fn repeat(&self, record: Record, terms: &Terms) -> Result<Record> {
         if record.terms.fingerprint != terms.fingerprint {
-            let message = "This request_id was already used for a call with another target, capability or payload. \
+            let message = "This request_id was already used for a call with another target, capability, providers or payload. \
                 Use a new request_id for a new call.";
             return Err(ErrorCode::RequestIdConflict.because(message));
         }

@@ -135,6 +135,20 @@ impl Tasks {
         Ok(None)
     }
 
+    /// Whether an unsettled task of a caller with a token is in the agent's queue.
+    pub async fn has_verified_work(&self, agent: &AgentId) -> Result<bool, BusError> {
+        let mut from = 0;
+        while let Some(Lying { pointer, revision }) = self.pointer_from(shard_of(agent), Some(agent), from).await? {
+            if pointer.record.owner().is_verified()
+                && self.load(pointer.record.id()).await?.is_some_and(|task| !task.is_settled())
+            {
+                return Ok(true);
+            }
+            from = revision + 1;
+        }
+        Ok(false)
+    }
+
     pub async fn discard(&self, lying: &Lying) -> Result<(), BusError> {
         self.queue_of(&lying.pointer.record.agent).remove(lying.revision).await
     }

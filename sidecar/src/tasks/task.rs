@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use reach_schemas::{AgentId, CapabilityName, Delivered, Error, ErrorCode, Setback, TaskId, TaskStatus};
+use reach_schemas::{AgentId, CallerPattern, CapabilityName, Delivered, Error, ErrorCode, Setback, TaskId, TaskStatus};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -27,12 +27,26 @@ pub struct Terms {
     pub id: TaskId,
     /// Of target, capability and payload. A repeat of the key must have the same.
     pub fingerprint: u128,
-    /// Asked for by capability alone, so it may go to another provider.
-    pub may_move: bool,
+    pub providers: Providers,
     pub callback: bool,
     pub run_timeout: Option<Duration>,
     pub expires_in: Duration,
     pub max_attempts: u32,
+}
+
+/// Where a task may move to when its agent is gone or refuses it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Providers {
+    /// It was sent to a target.
+    None,
+    Any,
+    Only(Vec<CallerPattern>),
+}
+
+impl Terms {
+    pub fn may_move(&self) -> bool {
+        !matches!(self.providers, Providers::None)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -52,6 +52,17 @@ pub struct Actor {
     pub is_verified: bool,
 }
 
+impl Actor {
+    /// Callers without a token are one, whatever name they claim.
+    pub fn proven_name(&self) -> &str {
+        match (&self.id, self.is_verified) {
+            (_, false) => "anonymous",
+            (None, true) => "operator",
+            (Some(id), true) => id.as_str(),
+        }
+    }
+}
+
 /// A call can have several entries. The one whose standing comes last here is the one that counts.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Standing {

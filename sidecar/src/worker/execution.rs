@@ -25,7 +25,7 @@ use super::{
     log::Log,
     mask::Mask,
     outputs::{KEEP, OUTPUT, Outputs, WORK},
-    sandbox::{ENVIRONMENT, Exit, Run, Sandbox},
+    sandbox::{ENVIRONMENT, Exit, Run, Sandbox, TMP},
 };
 use crate::{
     bus::{Retries, insist},
@@ -228,7 +228,7 @@ impl Execution<'_> {
         blocking(move || {
             let work = folder.join(WORK);
             remove_tree(&work)
-                .and_then(|()| remove_tree(&folder.join(ENVIRONMENT)))
+                .and_then(|()| [ENVIRONMENT, TMP].into_iter().try_for_each(|name| remove_tree(&folder.join(name))))
                 .and_then(|()| [&work, &folder.join(OUTPUT)].into_iter().try_for_each(fs::create_dir_all))
                 .context("cannot make its folder")?;
             let unpack = |archives: Vec<_>| {
@@ -253,13 +253,17 @@ impl Execution<'_> {
 
     /// For a blocking thread. It waits through outages, and fails once the run is halted.
     fn open(&self, Source { bundle, archive, .. }: Source) -> impl io::BufRead + Send + use<> {
-        let start = (self.claim.jobs.files.reader(bundle, &archive, 0), self.claim.signals.clone());
-        let chunks = futures_util::stream::try_unfold(start, move |(mut reader, signals)| async move {
+        let start = (
+            self.claim.jobs.files.reader(bundle, &archive, 0),
+            self.claim.signals.clone(),
+            self.worker.router.bus.clone(),
+        );
+        let chunks = futures_util::stream::try_unfold(start, move |(mut reader, signals, bus)| async move {
             let mut retries = Retries::to("read a job's files");
             while signals.halted().is_none() {
                 match reader.next_within(archive.length).await {
-                    Err(outage) if outage.code == ErrorCode::BrokerUnavailable => retries.pause(&outage).await,
-                    next => return Ok(next?.map(|chunk| (chunk, (reader, signals)))),
+                    Err(error) => retries.after_read(&bus, error).await?,
+                    Ok(next) => return Ok(next.map(|chunk| (chunk, (reader, signals, bus)))),
                 }
             }
             Err(ErrorCode::Cancelled.because("The run was stopped."))
@@ -286,7 +290,7 @@ impl Execution<'_> {
                 Vec::from_iter(fix.files.into_keys()).join(", ")
             ))
             .await;
-            anyhow::Ok((Source { is_fix: true, ..source }, diff))
+            anyhow::Ok((Source { is_fix: true, is_agents: fix.is_agents, ..source }, diff))
         };
         let Some(fixed) = (tokio::select! {
             biased;

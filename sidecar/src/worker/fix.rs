@@ -16,6 +16,7 @@ use tokio::{io::AsyncWriteExt, process::Command};
 
 use super::Worker;
 use crate::{
+    access::Trust,
     call::{ANSWERS, Call, Context, Envelope, Payload},
     jobs::{End, Job},
     stored::to_json,
@@ -43,6 +44,8 @@ pub struct Fix {
     /// Only those that differ.
     pub files: Texts,
     pub diff: String,
+    /// From an agent that no operator has registered.
+    pub is_agents: bool,
 }
 
 #[derive(Deserialize)]
@@ -93,13 +96,13 @@ impl Worker {
         });
         let mut rejection = anyhow!("the fixer was not asked");
         for _ in 0..TRIES {
-            let Reply { files } = self.call_fixer(job, &capability, to_json(&question)).await?;
+            let (Reply { files }, is_agents) = self.call_fixer(job, &capability, to_json(&question)).await?;
             let plain = |(path, text): (String, String)| (path.trim_start_matches("./").to_owned(), text);
             let files: Texts =
                 files.into_iter().map(plain).filter(|(path, text)| sources.get(path) != Some(text)).collect();
             ensure!(!files.is_empty(), "the fixer changed nothing");
             match self.check_syntax(job, &files).await {
-                Ok(()) => return Ok(Fix { diff: diff(sources, &files), files }),
+                Ok(()) => return Ok(Fix { diff: diff(sources, &files), files, is_agents }),
                 Err(fault) => rejection = fault,
             }
             question["rejected"] = json!({"files": files, "reason": rejection.to_string()});
@@ -108,7 +111,9 @@ impl Worker {
     }
 
     /// Its reply will run here, so it must be an agent whose jobs this worker would run, and provably that agent.
-    fn fixers(&self, capability: &CapabilityName) -> Vec<AgentId> {
+    /// Each comes with whether it registered itself. Any user could have done that, so those are asked only if neither
+    /// the job's sender nor an operator has provided one.
+    fn fixers(&self, job: &Job, capability: &CapabilityName) -> Vec<(AgentId, bool)> {
         let (directory, now) = (self.router.registry.directory(), self.router.registry.now());
         let is_trusted = |agent: &&AgentId| {
             self.settings.allow.iter().any(|pattern| pattern.matches(agent))
@@ -121,15 +126,29 @@ impl Worker {
             directory.providers(capability, 0).flatten().filter(|instance| instance.state(now) != AgentState::Expired);
         let mut fixers: Vec<_> = providers.map(|instance| instance.agent()).filter(is_trusted).cloned().collect();
         fixers.dedup();
-        fixers
+        let is_agents = |agent: &AgentId| {
+            let mut in_force =
+                directory.instances_of(agent).iter().filter(|each| each.state(now) != AgentState::Expired);
+            in_force.any(|instance| instance.lease.registrant != Trust::Operator)
+        };
+        let is_provided = |agent: &AgentId| !is_agents(agent) || job.envelope.sender.id.as_ref() == Some(agent);
+        if fixers.iter().any(is_provided) {
+            fixers.retain(is_provided);
+        }
+        fixers.iter().map(|agent| (agent.clone(), is_agents(agent))).collect()
     }
 
-    async fn call_fixer(&self, job: &Job, capability: &CapabilityName, question: Vec<u8>) -> anyhow::Result<Reply> {
+    async fn call_fixer(
+        &self,
+        job: &Job,
+        capability: &CapabilityName,
+        question: Vec<u8>,
+    ) -> anyhow::Result<(Reply, bool)> {
         self.router.bus.until_connected().await;
         self.router.registry.catch_up().await?;
         let (asked, payload) = (&job.envelope, Payload::new(question.into()).await);
         let mut failure = anyhow!("no verified agent that this worker allows (--allow) offers \"{capability}\"");
-        for fixer in self.fixers(capability) {
+        for (fixer, is_agents) in self.fixers(job, capability) {
             // A chain of its own: the submitter may be its own fixer.
             let context = Context {
                 chain: Vec::new(),
@@ -147,8 +166,16 @@ impl Worker {
             };
             let (target, capability, timeout) = (Some(fixer.clone()), Some(capability.clone()), Some(FIXER_TIMEOUT));
             let received = tokio::time::Instant::now();
-            let call =
-                Call { target, capability, timeout, received, takes_stream: false, envelope, payload: payload.clone() };
+            let call = Call {
+                target,
+                capability,
+                providers: None,
+                timeout,
+                received,
+                takes_stream: false,
+                envelope,
+                payload: payload.clone(),
+            };
             let answering = async {
                 let answer = self.router.call(&call, None).await?.answer;
                 let body = answer
@@ -165,7 +192,7 @@ impl Worker {
                     .map_err(|cause| anyhow!("its reply is not {{\"files\": {{path: text}}}}: {cause}"))
             };
             match answering.await {
-                Ok(reply) => return Ok(reply),
+                Ok(reply) => return Ok((reply, is_agents)),
                 Err(error) => failure = anyhow!("the fixer \"{fixer}\" failed: {error}"),
             }
         }

@@ -18,7 +18,7 @@ use tokio::{
 
 use super::{
     Worker,
-    sandbox::{SETUP_FAILURE_LINES, prelude},
+    sandbox::{SETUP_FAILURE_LINES, Ssh, prelude},
 };
 use crate::{
     host::files,
@@ -58,6 +58,23 @@ impl Worker {
             }
         }
         None
+    }
+
+    /// Finds out at the start where agents' jobs cannot run, so that the operator hears of it before a job waits.
+    pub(super) async fn pause_where_unconfined(self: &Arc<Self>) {
+        if self.settings.allow.is_empty() {
+            return;
+        }
+        let reachable = self.machines.iter().enumerate().filter(|(_, machine)| machine.reading().is_reachable);
+        let venues = reachable.flat_map(|(index, machine)| {
+            machine.sandboxes.iter().map(move |(sandbox, _)| Venue { machine: index, sandbox: *sandbox })
+        });
+        let trials = venues.filter(|venue| venue.sandbox != SandboxKind::Docker).map(async |venue| {
+            if let Some(fault) = self.test_for_fault(venue, &[MachinePart::Confinement]).await {
+                self.pause(venue, fault);
+            }
+        });
+        futures_util::future::join_all(trials).await;
     }
 
     pub(super) fn pause(self: &Arc<Self>, venue: Venue, pause: Pause) {
@@ -114,6 +131,11 @@ impl Worker {
         let command: Vec<String> = match part {
             MachinePart::Disk if ssh.is_none() => return Ok(()),
             MachinePart::Disk => words(&["sh", "-c", &format!("head -c {PROBE_SIZE} /dev/zero >probe && rm -f probe")]),
+            MachinePart::Confinement if self.settings.unconfined => return Ok(()),
+            MachinePart::Confinement if ssh.is_some() => Ssh::confinement().trial("trial"),
+            MachinePart::Confinement => {
+                self.settings.confinement(&self.home).trial(&self.home.path.join("trial").display().to_string())
+            }
             MachinePart::Docker => words(&["docker", "ps", "--quiet", "--latest"]),
             MachinePart::Python => words(&["python3", "-c", "import ensurepip, venv"]),
             // The engine makes a mount read-only by itself.

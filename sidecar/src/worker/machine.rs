@@ -63,7 +63,7 @@ impl Machine {
         let (mut here, cache) = (Vec::<(_, Arc<dyn Sandbox>)>::new(), home.path.join("environments"));
         for kind in &settings.sandboxes {
             match kind {
-                SandboxKind::Local => here.push((*kind, Arc::new(Local { cache: cache.clone() }))),
+                SandboxKind::Local => here.push((*kind, Arc::new(Local(settings.confinement(home))))),
                 SandboxKind::Docker => {
                     let docker = Docker::open(home.id, cache.join("docker"))
                         .await

@@ -25,7 +25,7 @@ pub use home::Home;
 use machine::{Machine, Reading};
 use parking_lot::Mutex;
 use reach_schemas::JobId;
-pub use sandbox::INHERITED;
+pub use sandbox::{INHERITED, find_or_fetch_bwrap};
 pub use settings::{Mount, Server, Settings};
 use tokio::{sync::Notify, time::timeout};
 use tokio_util::task::TaskTracker;
@@ -85,6 +85,7 @@ impl Worker {
         let worker = Arc::new(Self { settings, home, router, jobs, board, machines, state, has_room, has_news, runs });
         worker.check_chosen_cards()?;
         worker.disown_earlier_runs().await?;
+        worker.pause_where_unconfined().await;
         let offer = worker.offer();
         worker.jobs.publish_offer(worker.home.id, Some(&offer)).await?;
         for index in 0..worker.machines.len() {

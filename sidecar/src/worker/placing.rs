@@ -149,7 +149,7 @@ impl Worker {
             machine.sandboxes.iter().find(|(kind, _)| Some(*kind) == wanted).unwrap_or(&machine.sandboxes[0]).clone();
         if record.is_allocation && site.host.is_none() {
             // Its `sleep` is our own, and needs no container.
-            sandbox = Arc::new(Local { cache: Default::default() });
+            sandbox = Arc::new(Local(self.settings.confinement(&self.home)));
         }
         let holder = Holder {
             claim: rand::random(),

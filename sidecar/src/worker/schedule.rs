@@ -146,6 +146,7 @@ mod tests {
                 profile: None,
                 secrets: Vec::new(),
                 has_requirements: false,
+                has_agents_code: false,
             };
             self.submitted += 1;
             let rank = (Reverse(wish.priority), self.submitted, TaskId(0));

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, ffi::OsString, path::PathBuf, str::FromStr, tim
 
 use reach_schemas::{CallerPattern, Name, SandboxKind};
 
-use super::GpuChoice;
+use super::{GpuChoice, Home, sandbox::Confinement};
 use crate::secret::Secret;
 
 pub struct Settings {
@@ -19,6 +19,11 @@ pub struct Settings {
     pub servers: Vec<Server>,
     pub ssh_config: Option<PathBuf>,
     pub allow: Vec<CallerPattern>,
+    /// Agents' jobs run with all the rights of their user.
+    pub unconfined: bool,
+    pub bwrap: PathBuf,
+    /// What confined jobs must not see of this machine, beside the user's home and the workers' folders.
+    pub hidden: Vec<PathBuf>,
     pub mounts: BTreeMap<Name, Mount>,
     pub profiles: BTreeMap<Name, PathBuf>,
     pub secrets: BTreeMap<Name, Secret>,
@@ -50,6 +55,21 @@ pub struct Server {
     pub user: Option<String>,
     pub key_file: Option<PathBuf>,
     pub gpus: Option<Vec<String>>,
+}
+
+impl Settings {
+    /// On this machine.
+    pub(super) fn confinement(&self, home: &Home) -> Confinement {
+        let all_workers = home.path.parent().unwrap_or(&home.path);
+        let mut hidden = [&self.hidden[..], &[all_workers.into()]].concat();
+        hidden.sort();
+        Confinement {
+            bwrap: self.bwrap.clone(),
+            hidden,
+            homes: home.path.join("homes"),
+            caches: home.path.join("environments"),
+        }
+    }
 }
 
 impl Mount {

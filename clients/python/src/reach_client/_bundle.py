@@ -36,6 +36,9 @@ def _walk(folder: Path, outer: Rules, data_folder: Path) -> Iterator[Path]:
 
 def pack(folder: Path, into: IO[bytes]) -> None:
     root = folder.resolve()
-    for path in _walk(root, Rules.above(root), _data_folder()):
+    data_folder = _data_folder()
+    if root.is_relative_to(data_folder) and not root.is_relative_to(data_folder / "workers"):
+        raise ValueError(f"{root} is in the data folder, which holds the mesh's credentials")
+    for path in _walk(root, Rules.above(root), data_folder):
         _tar.append(into, path, os.fsencode(path.relative_to(root).as_posix()))
     into.write(_tar.END)

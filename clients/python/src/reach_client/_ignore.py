@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import re
+import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -38,7 +39,7 @@ class Rules:
     def above(cls, root: Path) -> Rules:
         """Outside a repository, the folders above have no say."""
         top = next((folder for folder in (root, *root.parents) if os.path.exists(folder / ".git")), None)
-        rules = cls(top is not None, _rules_in(_global_file(), top or root))
+        rules = cls(top is not None, _rules_in(_excludes_file(root) or _global_file(), top or root))
         for parent in reversed(root.parents):
             if top and parent.is_relative_to(top):
                 rules = rules.inside(parent)
@@ -66,6 +67,16 @@ def _read(file: str | Path) -> bytes:
         return Path(file).read_bytes()
     except OSError:
         return b""
+
+
+def _excludes_file(folder: Path) -> Path | None:
+    """Only Git reads its settings in full, with their includes, quotes and a repository's own."""
+    command = ["git", "config", "--path", "--null", "core.excludesFile"]
+    try:
+        printed = subprocess.run(command, cwd=folder, capture_output=True, check=False).stdout
+    except OSError:
+        return None
+    return folder / os.fsdecode(printed[:-1]) if printed else None
 
 
 def _global_file() -> Path:

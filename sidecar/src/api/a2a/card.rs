@@ -41,7 +41,8 @@ impl Api {
         caller: &Principal,
     ) -> Result<Response> {
         let Manifest { agent, capabilities, .. } = self.agent_view(id, caller).await?.manifest;
-        let is_behind_tls = request.header(const { HeaderName::from_static("x-forwarded-proto") })? == Some("https");
+        let is_behind_tls = request.peer.uses_tls
+            || request.header(const { HeaderName::from_static("x-forwarded-proto") })? == Some("https");
         let url = format!(
             "http{}://{}/a2a/{id}",
             if is_behind_tls { "s" } else { "" },

@@ -86,15 +86,13 @@ impl Message<'_> {
             }
             [Part { data: Some(json), .. }] => (source.slice_ref(json.get().as_bytes()), JSON.into()),
             [Part { raw: Some(json), media_type, .. }] => {
+                let media_type = media_type.as_ref().filter(|label| *label != MESSAGE_TYPE);
                 // ProtoJSON takes either alphabet, with or without padding.
                 let bytes = BASE64_STANDARD_NO_PAD
                     .decode(text(json)?.trim_end_matches('=').replace('-', "+").replace('_', "/"))
                     .map_err(|_| A2AError::invalid_params("`raw` must be base64."))?;
                 let is_label = |label: &&String| label.len() < 256 && http::HeaderValue::from_str(label).is_ok();
-                (
-                    bytes.into(),
-                    media_type.as_ref().filter(is_label).cloned().unwrap_or("application/octet-stream".into()),
-                )
+                (bytes.into(), media_type.filter(is_label).cloned().unwrap_or("application/octet-stream".into()))
             }
             parts if parts.iter().all(|part| part.text.is_some()) => (
                 to_json(
@@ -195,10 +193,7 @@ impl Rpc {
             .api
             .take_order(request, &self.caller, fields, Some(&content_type), Payload::new(payload).await)
             .await?;
-        let terms = order
-            .terms
-            .as_ref()
-            .ok_or_else(|| A2AError::invalid_params("A messageId cannot start with \"reach:\"."))?;
+        let terms = order.terms.as_ref().ok_or_else(|| A2AError::invalid_params("A message needs a messageId."))?;
         let id = first_id.unwrap_or(terms.id);
         if waits {
             match self.api.router.call(&order.call, Some(terms)).await {

@@ -129,7 +129,7 @@ impl Api {
         let body =
             request.body(self.max_body / 3 * 4 + ENVELOPE_SIZE, || too_large("The message", self.max_body)).await?;
         let (id, opened) = sized_work(body.len(), move || open(&body)).await;
-        let rpc = Rpc { api: self.clone(), agent, caller: caller.clone(), id };
+        let mut rpc = Rpc { api: self.clone(), agent, caller: caller.clone(), id };
         let answering = async {
             let version = request.header(const { HeaderName::from_static("a2a-version") })?;
             if let Some(other) = version.filter(|version| !version.is_empty() && version.split('.').next() != Some("1"))
@@ -137,6 +137,8 @@ impl Api {
                 return Err(A2AError::version_not_supported(other).into());
             }
             let (method, params) = opened?;
+            let only_reads = [methods::GET_TASK, methods::LIST_TASKS, methods::SUBSCRIBE_TO_TASK].contains(&&*method);
+            rpc.caller = caller.in_request(only_reads)?.clone();
             rpc.answer(&method, params, request).await
         };
         Ok(answering.await.unwrap_or_else(|Refusal(status, error)| {
@@ -206,7 +208,7 @@ impl Rpc {
         }
 
         let owner = match &self.caller {
-            Principal::Unverified => {
+            Principal::Unverified | Principal::Viewer => {
                 return Err(ErrorCode::TokenRequired.because("Listing tasks needs a token.").into());
             }
             Principal::Agent(own) => Some(own),

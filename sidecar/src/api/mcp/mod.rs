@@ -27,7 +27,7 @@ use serde_json::{Value, json, value::RawValue};
 use super::{
     Api, Surface,
     calls::ENVELOPE_SIZE,
-    request::{Request, too_large},
+    request::{Peer, Request, too_large},
     response::{self, Response},
 };
 use crate::{
@@ -54,7 +54,7 @@ struct Tools;
 #[derive(Clone)]
 struct Extras {
     api: Arc<Api>,
-    from_loopback: bool,
+    peer: Peer,
     /// As they were written: parsing would round large numbers, and copy a large payload several times.
     arguments: Bytes,
     spare_key: RequestId,
@@ -113,12 +113,7 @@ impl Api {
         };
         let (mut head, spare_key) = (request.head.clone(), RequestId::from(rand::random::<u128>()));
         let mut unanswered = Unanswered(Some((self.clone(), caller.clone(), spare_key.clone())));
-        head.extensions.insert(Extras {
-            api: self.clone(),
-            from_loopback: request.from_loopback,
-            arguments,
-            spare_key,
-        });
+        head.extensions.insert(Extras { api: self.clone(), peer: request.peer, arguments, spare_key });
         let (head, body) = SERVICE.handle(http::Request::from_parts(head, Full::new(message))).await.into_parts();
         unanswered.0 = None;
         let body = match body.size_hint().exact() {
@@ -168,7 +163,7 @@ impl ServerHandler for Tools {
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
         let head = context.extensions.get::<Parts>().and_then(|head| Some((head, head.extensions.get::<Extras>()?)));
-        let (head, Extras { api, from_loopback, arguments, spare_key }) =
+        let (head, Extras { api, peer, arguments, spare_key }) =
             head.ok_or_else(|| ErrorData::internal_error("the request is gone", None))?;
         let (name, arguments, key) = (call.name.clone(), arguments.clone(), spare_key.clone());
         let unknown = || {
@@ -183,7 +178,7 @@ impl ServerHandler for Tools {
         {
             Ok(mut inner) => {
                 *inner.headers_mut() = callers_headers(&head.headers);
-                let answering = Box::pin(api.answer(Request::made_here(inner, *from_loopback), Surface::Everything));
+                let answering = Box::pin(api.answer(Request::made_here(inner, *peer), Surface::Everything));
                 context
                     .ct
                     .run_until_cancelled(answering)

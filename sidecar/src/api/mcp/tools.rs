@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use http::{Method, Request};
 use reach_schemas::{
-    AgentId, CallRequest, CapabilityName, DiscoverQuery, JobId, JobRequest, LogsQuery, Mode, RequestId, Seconds,
-    TaskId, TaskQuery, strict,
+    AgentId, AgentList, CallRequest, CallerPattern, CapabilityName, DiscoverQuery, JobId, JobRequest, LogsQuery, Mode,
+    RequestId, Seconds, TaskId, TaskQuery, strict,
 };
 use rmcp::model::{Tool, ToolAnnotations};
 use schemars::{JsonSchema, generate::SchemaSettings};
@@ -25,6 +25,8 @@ struct Call<'a> {
     capability: Option<CapabilityName>,
     /// The id of the agent to call.
     target: Option<AgentId>,
+    /// Only these agents may get the call: ids, or prefixes such as `team-*`.
+    providers: Option<Vec<CallerPattern>>,
     /// What the agent gets: any JSON, as the capability's input_schema describes it.
     #[serde(borrow)]
     #[schemars(with = "Option<serde_json::Value>", extend("type" = ["object", "string", "array", "number", "boolean", "null"]))]
@@ -113,15 +115,24 @@ pub fn request_for(tool: &str, arguments: &Bytes, spare_key: RequestId) -> Optio
     };
     Some(match tool {
         "discover" => strict::from_json(arguments).and_then(|query: DiscoverQuery| get("/v1/discover".into(), query)),
-        "call" => {
-            strict::from_json(arguments).and_then(|Call { capability, target, payload, mode, timeout, request_id }| {
+        "call" => strict::from_json(arguments).and_then(
+            |Call { capability, target, providers, payload, mode, timeout, request_id }| {
                 let (timeout, request_id) = (timeout.or(Some(DEFAULT_TIMEOUT)), request_id.or(Some(spare_key)));
                 let payload = payload.map(ToOwned::to_owned);
-                let call: CallRequest =
-                    CallRequest { capability, target, payload, mode, timeout, request_id, ..Default::default() };
+                let providers = providers.map(AgentList);
+                let call: CallRequest = CallRequest {
+                    capability,
+                    target,
+                    providers,
+                    payload,
+                    mode,
+                    timeout,
+                    request_id,
+                    ..Default::default()
+                };
                 request(Method::POST, "/v1/route".into(), to_json(&call))
-            })
-        }
+            },
+        ),
         "task" => status("tasks"),
         "submit_job" => request(Method::POST, "/v1/jobs".into(), arguments.clone()),
         "job_status" => status("jobs"),

@@ -91,6 +91,9 @@ impl Destination<'_> {
         check_path(path).map_err(anyhow::Error::msg)?;
         let place = self.folder.join(path);
         let parent = place.parent().unwrap_or(self.folder);
+        let mut own_folders =
+            parent.ancestors().take_while(|folder| *folder != self.folder && folder.starts_with(self.folder));
+        ensure!(!own_folders.any(Path::is_symlink), "cannot write {}: it lies behind a link", place.display());
         fs::create_dir_all(parent).with_context(|| format!("cannot write {}", place.display()))?;
         Ok(place)
     }
@@ -127,8 +130,6 @@ impl Destination<'_> {
     fn link(&self, path: &str, target: &str) -> anyhow::Result<bool> {
         check_path(target).map_err(anyhow::Error::msg)?;
         let parent = Path::new(path).parent().unwrap_or(Path::new(""));
-        let is_link = |folder: &Path| !folder.as_os_str().is_empty() && self.folder.join(folder).is_symlink();
-        ensure!(!parent.ancestors().any(is_link), "it lies behind another link");
         let shared = parent.iter().zip(Path::new(target)).take_while(|(ours, theirs)| ours == theirs).count();
         let climb = parent.iter().skip(shared).map(|_| "..".as_ref());
         let relative: PathBuf = climb.chain(Path::new(target).iter().skip(shared)).collect();

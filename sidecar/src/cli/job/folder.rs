@@ -1,8 +1,11 @@
 //! Which files of a folder go into a bundle, and packing them.
 
 use std::{
+    ffi::OsStr,
     fs, io,
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
+    process::Command,
 };
 
 use anyhow::{Context, ensure};
@@ -21,6 +24,14 @@ pub struct Folder {
     pub entries: Vec<(PathBuf, Option<u64>)>,
 }
 
+/// Only Git reads its settings in full, with their includes, quotes and a repository's own.
+fn excludes_file(folder: &Path) -> Option<PathBuf> {
+    let asking =
+        Command::new("git").args(["config", "--path", "--null", "core.excludesFile"]).current_dir(folder).output();
+    let printed = asking.ok()?.stdout;
+    Some(folder.join(OsStr::from_bytes(printed.strip_suffix(b"\0")?)))
+}
+
 impl Folder {
     pub fn whole(root: &Path, data_dir: Option<PathBuf>) -> anyhow::Result<Self> {
         Self::walk(root, data_dir, None)
@@ -34,8 +45,23 @@ impl Folder {
             .filter(|root| root.is_dir())
             .with_context(|| format!("{} is not a folder", root.display()))?;
         let data_dir = data_dir.and_then(|folder| folder.canonicalize().ok());
-        let is_in_repository = root.ancestors().any(|folder| folder.join(".git").exists());
+        // A job that submits another runs in the workers' folder.
+        ensure!(
+            !data_dir
+                .as_ref()
+                .is_some_and(|folder| root.starts_with(folder) && !root.starts_with(folder.join("workers"))),
+            "{} is in the data folder, which holds the mesh's credentials",
+            root.display()
+        );
+        let top = root.ancestors().find(|folder| folder.join(".git").exists());
+        let is_in_repository = top.is_some();
         let mut walk = WalkBuilder::new(&root);
+        // The user's own patterns count from there.
+        walk.current_dir(top.unwrap_or(&root));
+        if let Some(file) = excludes_file(&root) {
+            // Git too passes over a missing file and a malformed line.
+            let _ = walk.git_global(false).add_ignore(file);
+        }
         walk.hidden(false)
             .ignore(false)
             .require_git(is_in_repository)
@@ -48,8 +74,13 @@ impl Folder {
                 && Some(entry.path()) != data_dir.as_deref()
         });
         let mut entries = Vec::new();
-        for entry in walk.build().skip(1) {
-            let entry = entry?;
+        for entry in walk.build() {
+            let entry = match entry {
+                Ok(entry) if entry.depth() > 0 => entry,
+                Err(error) if error.io_error().is_some() => return Err(error.into()),
+                // The root itself, or a malformed pattern.
+                _ => continue,
+            };
             let (path, file) = (entry.path().strip_prefix(&root)?.to_owned(), entry.metadata()?);
             if file.is_symlink() {
                 let next_step = "name it in .gitignore, or give the worker that data with --mount";

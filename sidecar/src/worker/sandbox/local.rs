@@ -1,10 +1,10 @@
-//! Running a job as a process of the worker's own user.
+//! Running a job as a process of the worker's own user, confined if it is an agent's.
 
-use std::{collections::BTreeMap, ffi::OsString, path::PathBuf};
+use std::{collections::BTreeMap, ffi::OsString};
 
 use futures_util::{FutureExt, future::BoxFuture};
 
-use super::{ENVIRONMENT, Environments, Exit, Run, Sandbox, words};
+use super::{Confinement, ENVIRONMENT, Environments, Exit, Run, Sandbox, confine, words};
 use crate::{
     host::Plan,
     worker::outputs::{OUTPUT, WORK},
@@ -27,25 +27,34 @@ pub const INHERITED: [&str; 13] = [
     "SSL_CERT_DIR",
 ];
 
-pub struct Local {
-    /// For environments with requirements.
-    pub cache: PathBuf,
-}
+pub struct Local(pub Confinement);
 
 impl Sandbox for Local {
     fn run<'a>(&'a self, run: &'a Run<'_>) -> BoxFuture<'a, anyhow::Result<Exit>> {
         async move {
             run.link_mounts(|_, mount| mount.path.clone())?;
-            let mut env: BTreeMap<OsString, OsString> = run.settings.inherited.iter().cloned().collect();
-            env.extend(run.env.iter().map(|(name, value)| (name.into(), value.into())));
-            env.extend(run.secrets().map(|(name, value)| (name.into(), value.into())));
-            env.insert("REACH_OUTPUT_DIR".into(), run.folder.join(OUTPUT).into());
             let environments = Environments {
-                cache: self.cache.join(run.sender_key()).display().to_string(),
+                cache: self.0.caches.join(run.sender_key()).display().to_string(),
                 own: run.folder.join(ENVIRONMENT).display().to_string(),
             };
-            let (command, folder) = (words(run.command(&environments, true)), Some(run.folder.join(WORK).into()));
-            run.supervise(Plan { command, env: env.into_iter().collect(), folder, ..Default::default() }).await
+            let mut command = run.command(&environments, !run.is_confined());
+            let mut env: BTreeMap<OsString, OsString> = run.settings.inherited.iter().cloned().collect();
+            if run.is_confined() {
+                command.splice(..0, self.0.for_run(run));
+                env.insert(confine::VARIABLES.into(), confine::exports(run).into());
+            } else {
+                env.extend(run.env.iter().map(|(name, value)| (name.into(), value.into())));
+                env.extend(run.secrets().map(|(name, value)| (name.into(), value.into())));
+                env.insert("REACH_OUTPUT_DIR".into(), run.folder.join(OUTPUT).into());
+            }
+            let plan = Plan {
+                command: words(command),
+                env: env.into_iter().collect(),
+                folder: Some(run.folder.join(WORK).into()),
+                keeps_locks_to_itself: run.is_confined(),
+                ..Default::default()
+            };
+            run.supervise(plan).await
         }
         .boxed()
     }

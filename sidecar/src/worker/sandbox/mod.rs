@@ -1,5 +1,6 @@
 //! Where a job's command runs.
 
+mod confine;
 mod docker;
 mod local;
 mod ssh;
@@ -7,6 +8,7 @@ mod ssh;
 use std::{collections::BTreeMap, ffi::OsString, fs::File, path::Path, time::Duration};
 
 use anyhow::Context;
+pub use confine::{Confinement, TMP, find_or_fetch_bwrap};
 pub use docker::Docker;
 use futures_util::{
     FutureExt,
@@ -53,7 +55,8 @@ pub fn prelude<'a>(steps: impl IntoIterator<Item = (&'a str, &'a Path)>) -> Vec<
 }
 
 /// What those scripts exit with when they fail, as `docker run` does. A job can too, so their last words count as well.
-const SETUP_FAILED: i32 = 125;
+/// The second is a shell's for a missing program.
+const SETUP_FAILED: [i32; 2] = [125, 127];
 pub const SETUP_FAILURE_LINES: [&str; 2] = ["[reach] setup failed: ", "docker: "];
 
 /// One attempt, as a sandbox is given it.
@@ -125,10 +128,16 @@ impl Run<'_> {
         })
     }
 
-    /// Names what is kept for the job's sender alone. An operator who submits under an agent's name is not that agent.
+    fn is_confined(&self) -> bool {
+        self.job.has_agents_code() && !self.settings.unconfined
+    }
+
+    /// Names what is kept for the job's sender alone. An operator who submits under an agent's name is not that agent,
+    /// and a job with an agent's fix shares nothing with the sender's others.
     fn sender_key(&self) -> String {
         let sender = &self.job.envelope.sender;
-        format!("{:032x}", digest(&[sender.name().as_bytes(), &[sender.trust as u8]]))
+        let kind = [sender.trust as u8, self.job.sources.iter().any(|source| source.is_agents).into()];
+        format!("{:032x}", digest(&[sender.name().as_bytes(), &kind]))
     }
 
     /// What goes before a command to run it with the job's profile and requirements.
@@ -150,7 +159,7 @@ impl Run<'_> {
     }
 
     async fn exit_of(&self, code: i32) -> Exit {
-        let end = if code == SETUP_FAILED { self.log.end(2000).await } else { String::new() };
+        let end = if SETUP_FAILED.contains(&code) { self.log.end(2000).await } else { String::new() };
         let cause = end
             .lines()
             .rev()
@@ -188,4 +197,9 @@ impl Run<'_> {
 
 fn words(texts: impl IntoIterator<Item = impl Into<OsString>>) -> Vec<OsString> {
     texts.into_iter().map(Into::into).collect()
+}
+
+/// As one word for `sh`.
+fn quote(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
 }

@@ -47,7 +47,8 @@ supervise)
         shift
         mkdir -m 755 "$lock" 2>/dev/null
         [ -r "$lock" ] || { echo "[reach] setup failed: cannot lock a GPU at $lock"; finish 125; exit; }
-        flock -n "$lock" sh remote.sh supervise "$token" "$@"
+        # With -o, since a confined job could get out through an open folder.
+        flock -n -o "$lock" sh remote.sh supervise "$token" "$@"
         [ -e "$run/end" ] || [ -e "$run/begun" ] || finish busy
         exit
     fi

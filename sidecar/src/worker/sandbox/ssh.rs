@@ -24,10 +24,10 @@ use tokio::{
 };
 use tokio_util::io::SyncIoBridge;
 
-use super::{ENVIRONMENT, Environments, Exit, Run, Sandbox, words};
+use super::{Confinement, ENVIRONMENT, Environments, Exit, INHERITED, Run, Sandbox, TMP, confine, quote, words};
 use crate::{
     bus::log_retry,
-    host::{Plan, Streams},
+    host::{Plan, Streams, lineage},
     jobs::archive,
     retry::Backoff,
     work::blocking,
@@ -75,11 +75,6 @@ impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         Self::Remote(format!("cannot run `ssh`: {error}"))
     }
-}
-
-/// As one word for `sh`.
-fn quote(text: &str) -> String {
-    format!("'{}'", text.replace('\'', r"'\''"))
 }
 
 async fn read_all(source: Option<impl AsyncRead + Unpin>, limit: u64) -> Vec<u8> {
@@ -223,7 +218,7 @@ impl Ssh {
     async fn upload(&self, run: &Run<'_>) -> Result<(), Failure> {
         let folder = format!("{}/{}", self.root, run.job.id);
         let fresh = format!(
-            "(umask 077; mkdir -p {folder}) && cd {folder} && mkdir -p output && {{ chmod -R u+w work; rm -rf work {ENVIRONMENT}; }} 2>/dev/null"
+            "(umask 077; mkdir -p {folder}) && cd {folder} && mkdir -p output && {{ chmod -R u+rwX work {ENVIRONMENT} {TMP}; rm -rf work {ENVIRONMENT} {TMP}; }} 2>/dev/null"
         );
         let mut ssh = self.spawn(&format!("{fresh} && tar -xof - && touch unpacked"))?;
         let (input, work) = (ssh.stdin.take().map(SyncIoBridge::new), run.folder.join(WORK));
@@ -243,15 +238,34 @@ impl Ssh {
 
     /// Sets the job's variables and runs its command. Its last line shows that it has arrived whole.
     fn launcher(run: &Run<'_>) -> String {
-        let variables = run.env.iter().map(|(name, value)| (name.as_str(), value.as_str())).chain(run.secrets());
-        let mut script = String::from("export REACH_OUTPUT_DIR=\"$PWD/output\"\ncd work || exit\n");
-        script.extend(variables.map(|(name, value)| format!("export {name}={}\n", quote(value))));
+        let (confinement, exports) = (Self::confinement(), confine::exports(run));
         let places = Environments {
-            cache: format!("../../../environments/{}", run.sender_key()),
+            cache: confinement.caches.join(run.sender_key()).display().to_string(),
             own: format!("../{ENVIRONMENT}"),
         };
-        let command: Vec<_> = run.command(&places, true).iter().map(|word| quote(word)).collect();
-        format!("{script}exec {}\n# end", command.join(" "))
+        let mut script = format!("prlimit --pid $$ --locks={}: 2>/dev/null\n", lineage::MARK);
+        let mut command = run.command(&places, !run.is_confined());
+        if run.is_confined() {
+            // The login's variables can hold the user's keys.
+            script += &format!(
+                "for name in $(awk 'BEGIN {{ for (name in ENVIRON) print name }}'); do\n\
+                 case $name in {}|REACH_RUN) ;; *) command unset \"$name\" 2>/dev/null ;; esac\ndone\n",
+                INHERITED.join("|")
+            );
+            script += &format!("export {}={}\n", confine::VARIABLES, quote(&exports));
+            command.splice(..0, confinement.for_run(run));
+        } else {
+            script += &format!("export REACH_OUTPUT_DIR=\"$PWD/output\"\n{exports}");
+        }
+        let command: Vec<_> = command.iter().map(|word| quote(word)).collect();
+        format!("{script}cd ./work || exit\nexec {}\n# end", command.join(" "))
+    }
+
+    /// The host's folder of all workers is three above a job's working folder.
+    pub fn confinement() -> Confinement {
+        let root = Path::new("../../..");
+        let (homes, caches) = (root.join("homes"), root.join("environments"));
+        Confinement { bwrap: "bwrap".into(), hidden: vec![root.into()], homes, caches }
     }
 
     /// Copies the log from `offset` on, until the run is over or the connection drops.

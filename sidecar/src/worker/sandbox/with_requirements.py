@@ -13,6 +13,7 @@ import site
 import subprocess
 import sys
 import tempfile
+import time
 import venv
 from pathlib import Path
 
@@ -28,6 +29,17 @@ def local_path(requirement: str) -> "Path | None":
     return Path(name) if os.path.isfile(name) or (os.path.isdir(name) and ("/" in name or name == ".")) else None
 
 
+def list_references(repository: str, names: "list[str]") -> str:
+    """Tried a few times, as pip does with its downloads."""
+    command = ["git", "ls-remote", "--", repository, *names]
+    for pause in (0.5, 2):
+        try:
+            return subprocess.check_output(command, text=True)
+        except subprocess.CalledProcessError:
+            time.sleep(pause)
+    return subprocess.check_output(command, text=True)
+
+
 def pinned(requirement: str) -> "str | None":
     """The requirement with today's commit in place of a branch or tag. None for a URL whose content may change."""
     git = GIT_URL.search(requirement)
@@ -39,7 +51,7 @@ def pinned(requirement: str) -> "str | None":
         return requirement
     # In pip's order: a branch, then a tag. An annotated tag's commit is listed with ^{}.
     names = [f"refs/heads/{reference}", f"refs/tags/{reference}^{{}}", f"refs/tags/{reference}", reference]
-    listed = subprocess.check_output(["git", "ls-remote", "--", git["repository"], *names], text=True)
+    listed = list_references(git["repository"], names)
     commits = {name: commit for commit, name in map(str.split, listed.splitlines())}
     for name in names:
         if name in commits:

@@ -1,4 +1,4 @@
-//! Debian's own build from a newer suite, unpacked without installing it.
+//! A package of Debian's, unpacked without installing it.
 //!
 //! apt checks the signatures. With a source list, index and cache of its own, it changes nothing on the system.
 
@@ -11,10 +11,7 @@ use std::{
 use anyhow::{Context, ensure};
 use tokio::process::Command;
 
-/// The first with nats-server 2.15.
-pub const SUITE: &str = "forky";
-
-/// The build of [`SUITE`] needs the C library of this release or a later one.
+/// The nats-server that we fetch needs the C library of this release or a later one.
 const OLDEST_RELEASE: u32 = 12;
 
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
@@ -29,8 +26,14 @@ Dir::State::status "/dev/null";
 Dir::Etc::SourceParts "/dev/null";
 "#;
 
-/// The URL from which this system takes its own packages. `None` unless it is a Debian that can run the build.
-pub async fn archive() -> Option<String> {
+/// Where this system takes its own packages from.
+pub struct Archive {
+    pub url: String,
+    pub suite: String,
+}
+
+/// `None` unless this is a Debian that is new enough.
+pub async fn archive() -> Option<Archive> {
     let system = fs::read_to_string("/etc/os-release").ok()?;
     let field = |name: &str| system.lines().find_map(|line| Some(line.strip_prefix(name)?.trim_matches('"')));
     // Testing and unstable have no number.
@@ -44,7 +47,9 @@ pub async fn archive() -> Option<String> {
     let suites = [field("VERSION_CODENAME=")?, "stable", "oldstable", "testing", "unstable", "sid"];
     sources.lines().find_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {
         // Other vendors name their suites after Debian's too.
-        [suite, "main", url] if suites.contains(&suite) && is_debian_archive(url) => Some(url.to_owned()),
+        [suite, "main", url] if suites.contains(&suite) && is_debian_archive(url) => {
+            Some(Archive { url: url.into(), suite: suite.into() })
+        }
         _ => None,
     })
 }
@@ -54,18 +59,18 @@ fn is_debian_archive(url: &str) -> bool {
     url.trim_end_matches('/').trim_end_matches(".list").ends_with("/debian")
 }
 
-/// Returns the program's path within `scratch`.
-pub async fn fetch(archive: &str, suite: &str, scratch: &Path) -> anyhow::Result<PathBuf> {
+/// Returns the folder within `scratch` that has the package's files.
+pub async fn unpack(archive: &str, suite: &str, package: &str, scratch: &Path) -> anyhow::Result<PathBuf> {
     let mut shown = url::Url::parse(archive)?;
     let _ = shown.set_password(None);
-    eprintln!("Fetching nats-server from Debian's suite {suite} at {shown}. Nothing is installed on the system.");
+    eprintln!("Fetching {package} from Debian's suite {suite} at {shown}. Nothing is installed on the system.");
     ensure!(suite.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-'), "{suite:?} is no suite's name");
     let source = format!("deb [signed-by={KEYRING} target=Packages] {archive} {suite} main\n");
     fs::write(scratch.join("sources.list"), source)?;
     fs::write(scratch.join("apt.conf"), SETTINGS)?;
     fs::create_dir_all(scratch.join("lists/partial"))?;
     fs::create_dir_all(scratch.join("cache/archives/partial"))?;
-    for action in [&["update"][..], &["download", "nats-server"]] {
+    for action in [&["update"][..], &["download", package]] {
         let mut apt = Command::new("apt-get");
         apt.current_dir(scratch).args(["-qq", "-c", "apt.conf"]);
         for (option, name) in [("Etc::SourceList", "sources.list"), ("State::Lists", "lists"), ("Cache", "cache")] {
@@ -77,7 +82,7 @@ pub async fn fetch(archive: &str, suite: &str, scratch: &Path) -> anyhow::Result
     let package = files.find(|path| path.extension().is_some_and(|ending| ending == "deb"));
     let package = package.context("apt-get fetched no package")?;
     run(Command::new("dpkg-deb").arg("--extract").arg(package).arg(scratch.join("package"))).await?;
-    Ok(scratch.join("package/usr/sbin/nats-server"))
+    Ok(scratch.join("package"))
 }
 
 /// What the command printed. Its complaints become the error.
