@@ -28,7 +28,7 @@ class Runner:
 
 def start_ms(lab: Lab, runner: Runner) -> float:
     """From before the submission until the job opens a pipe, with the runner idle."""
-    pipe, times = lab.folder / "started", []
+    pipe, times = lab.folder / "pipes/started", []
     if not pipe.exists():
         os.mkfifo(pipe)
     for _ in range(100):
@@ -45,9 +45,9 @@ def rate(lab: Lab, runner: Runner) -> str:
     return f"{BURST * 1000 / median_ms(lambda: run_many(['true']), lab.options.rounds):,.0f}" if run_many else ""
 
 
-def over_http(http: Http) -> Runner:
+def over_http(http: Http, mounts: list[str]) -> Runner:
     def submit(command: list[str]) -> str:
-        return str(http.json("POST", "/v1/jobs", {"command": command})["job_id"])
+        return str(http.json("POST", "/v1/jobs", {"command": command, "mounts": mounts})["job_id"])
 
     def run_many(command: list[str]) -> None:
         for job in [submit(command) for _ in range(BURST)][-SLOTS:]:
@@ -67,13 +67,16 @@ def measure(lab: Lab) -> None:
         run("sh", "-c", f'for _ in $(seq {BURST}); do tsp "$@"; done; tsp -w', "sh", *command)
 
     mesh = Mesh(lab, lab.echo_agent())
-    worker = lab.start(*mesh.reach("worker", "--slots", str(SLOTS)))
+    (lab.folder / "pipes").mkdir()
+    mount = f"pipes={lab.folder / 'pipes'}"
+    worker = lab.start(*mesh.reach("worker", "--slots", str(SLOTS), "--allow", "*", "--mount", mount))
     until("the worker is ready", lambda: mesh.agent_side.json("GET", "/v1/workers")["workers"])
-    ours = over_http(mesh.agent_side)
+    ours = over_http(mesh.agent_side, [])
     runners = {
         "task-spooler, `tsp`": Runner(lambda command: run("tsp", *command), spool_many),
         "`reach job submit`": Runner(lambda command: run(*mesh.reach("job", "submit", "--", *command))),
         "HTTP": ours,
+        "HTTP, an agent's, confined": over_http(mesh.caller_side, ["pipes"]),
     }
     run("tsp", "-S", str(SLOTS))
     try:

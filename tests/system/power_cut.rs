@@ -93,7 +93,7 @@ async fn make_calls(caller: &Caller, promises: &Mutex<Promises>) -> Option<()> {
 async fn run_jobs(caller: &Caller, promises: &Mutex<Promises>) -> Option<()> {
     loop {
         let content = rand::random::<u64>().to_string();
-        let job = json!({"command": "cp given made; cat made", "files": {"given": content}, "max_attempts": 50});
+        let job = json!({"command": "cp given made; cat made", "files": {"given": content}, "max_attempts": 20});
         let id = try_post(caller, "/v1/jobs", &job).await?["job_id"].as_str()?.to_owned();
         promises.lock().accepted_jobs.push(id.clone());
         let waiting = caller.request(reqwest::Method::GET, &format!("/v1/jobs/{id}?wait=30"));

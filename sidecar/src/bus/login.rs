@@ -74,13 +74,13 @@ impl Login {
         let _lock = Self::lock(folder)?;
         let fresh = || Self { port: 0, password: Secret::generate(""), open_at, machines: BTreeMap::new() };
         let Self { port, password, machines, .. } = Self::read(folder).unwrap_or_else(fresh);
-        let is_free = port != 0 && TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok();
+        let is_usable = port != 0 && (open_at.is_some() || TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok());
         if let Some(address) = &mut open_at {
             let bound = TcpListener::bind(*address).and_then(|listener| listener.local_addr());
             *address = bound
                 .with_context(|| format!("cannot listen on {address} (choose another address with --nats-listen)"))?;
         }
-        let login = Self { port: if is_free { port } else { host::free_port()? }, password, open_at, machines };
+        let login = Self { port: if is_usable { port } else { host::free_port()? }, password, open_at, machines };
         // Relative paths: the server runs in `folder`, whose name then needs no quoting.
         let mut config = json!({
             "listen": open_at.unwrap_or(login.address()),
