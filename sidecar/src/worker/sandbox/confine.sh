@@ -61,6 +61,9 @@ show() {
 show_programs() {
     folder=${1%/}
     prefix=${folder%/*}
+    case $folder in /bin | /sbin | /usr/bin | /usr/sbin | /usr/local/bin | /usr/local/sbin) return ;; esac
+    case $seen in *"$nl$folder$nl"*) return ;; esac
+    seen=$seen$nl$folder$nl
     if [ "${folder##*/}" = shims ] || [ -d "$prefix/conda-meta" ] || [ -f "$prefix/pyvenv.cfg" ] || has_python "$prefix"; then
         show "$prefix"
     fi
@@ -76,13 +79,16 @@ show_programs() {
 has_python() { set +f; set -- "$1"/lib/python3*/os.py; set -f; [ -e "$1" ]; }
 each_of() { IFS=:; set -- "$1" $2; IFS=$nl; action=$1; shift; for entry; do "$action" "$entry"; done; }
 
-bwrap=$(command -v "$1") || fail "bubblewrap is not installed"
+bwrap=$1
+command -v "$bwrap" >/dev/null || fail "bubblewrap is not installed"
 cd -P . && work=$PWD job=${PWD%/*}
-mkdir -p "$job/tmp" "$job/output" "$job/environment" "$2" "$3" || fail "cannot make the job's folders"
+for path in "$job/tmp" "$job/output" "$job/environment" "$2" "$3"; do
+    [ -d "$path" ] || mkdir -p "$job/tmp" "$job/output" "$job/environment" "$2" "$3" || fail "cannot make the job's folders"
+done
 cd -P "$2" && home=$PWD && cd "$work" && cd -P "$3" && cache=$PWD || fail "cannot enter the job's folders"
 shift 3
 
-options= shown= reopened= hidden= secrets= covered=
+options= shown= reopened= hidden= secrets= covered= seen=
 add --unshare-user --unshare-pid --unshare-ipc --new-session --cap-drop ALL --proc /proc --dev /dev --bind "$job/tmp" /tmp
 for path in /usr /etc /opt /sys /bin /sbin /lib /lib32 /lib64 /nix/store /run/systemd/resolve /run/resolvconf; do show "$path"; done
 [ ! -L /etc/resolv.conf ] || show "$(readlink -f /etc/resolv.conf)"
@@ -117,7 +123,7 @@ shift
 
 for path in "$work" "$job/output" "$job/environment" "$home" "$cache"; do add --bind "$path" "$path"; done
 for path in $hidden; do case $nl$reopened in *"$nl$path$nl"*) ;; *) covered=$covered$path$nl ;; esac; done
-for path in $covered; do add --remount-ro "$path"; done
+for path in $covered; do [ ! -d "$path" ] || add --remount-ro "$path"; done
 cd "$work" || exit
 unset OLDPWD
 export HOME="$home" TMPDIR=/tmp REACH_OUTPUT_DIR="$job/output"

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, ffi::OsString};
 
 use futures_util::{FutureExt, future::BoxFuture};
 
-use super::{Confinement, ENVIRONMENT, Environments, Exit, Run, Sandbox, confine, words};
+use super::{Confinement, ENVIRONMENT, Environments, Exit, Run, Sandbox, TMP, confine, words};
 use crate::{
     host::Plan,
     worker::outputs::{OUTPUT, WORK},
@@ -40,6 +40,8 @@ impl Sandbox for Local {
             let mut command = run.command(&environments, !run.is_confined());
             let mut env: BTreeMap<OsString, OsString> = run.settings.inherited.iter().cloned().collect();
             if run.is_confined() {
+                // Otherwise the script has to start a process for it.
+                [ENVIRONMENT, TMP].into_iter().try_for_each(|name| std::fs::create_dir_all(run.folder.join(name)))?;
                 command.splice(..0, self.0.for_run(run));
                 env.insert(confine::VARIABLES.into(), confine::exports(run).into());
             } else {
