@@ -7,7 +7,7 @@ use reach_schemas::MeshName;
 
 use crate::{
     access::{EndpointPolicy, Tokens},
-    bus::{Broker, Bus, BusError, StorageLimits, Switchboard, while_starting},
+    bus::{Broker, Bus, BusError, StorageLimits, Switchboard, while_creating, while_starting},
     busy_poll::BusyPoll,
     data_dir::Home,
     delivery::Delivery,
@@ -53,9 +53,9 @@ impl Node {
         let bus = broker.connect_with(mesh, limits.storage).await?;
         let opening = async {
             while_starting(|| bus.check_account()).await?;
-            while_starting(|| bus.size_stores()).await?;
+            while_creating(|| bus.size_stores()).await?;
             let tokens = Arc::new(Tokens::open(&bus, home.map(|home| &home.operator_token)).await?);
-            match while_starting(|| tokens.salt()).await {
+            match while_creating(|| tokens.salt()).await {
                 // What is stored must stay within reach.
                 Ok(_) | Err(BusError::Full | BusError::DiskFull) => {}
                 Err(error) => return Err(error.into()),

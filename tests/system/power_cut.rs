@@ -39,6 +39,8 @@ impl Disk {
         shell(&format!("python3 -c '{SHUT_DOWN}' {:?}; kill -KILL {} || true", self.path, family.join(" ")));
         processes.iter_mut().for_each(|process| process.kill());
         until("the disk is let go", async || self.unmount()).await;
+        // A container that is starting holds a copy of every mount, and mounting now would join that dead file system.
+        until("its device is gone", async || shell(&format!("/sbin/losetup -j {:?}", self.image)).is_empty()).await;
         shell(&format!("mount -o loop {:?} {:?}", self.image, self.path));
     }
 
@@ -109,7 +111,7 @@ fn own_files(disk: &Disk) -> Vec<(PathBuf, Vec<u8>)> {
     let homes = fs::read_dir(data.join("homes")).unwrap().map(|entry| entry.unwrap().path());
     let others =
         ["nats/login.json", "nats/identity.pem", "workers/w/id", "tokens/worker.token"].map(|name| data.join(name));
-    homes.chain(others).map(|path| (path.clone(), fs::read(path).unwrap_or_default())).collect()
+    homes.chain(others).map(|path| (path.clone(), fs::read(path).unwrap())).collect()
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -40,7 +40,7 @@ pub use mirror::{Change, Mirror, Replica};
 pub use notices::Notices;
 pub use queue::{Puller, Ticket};
 use reach_schemas::MeshName;
-pub use retries::{Retries, insist, log_retry, while_starting};
+pub use retries::{Retries, insist, log_retry, while_creating, while_starting};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 pub use store::{Store, key_token, name_in_key};
 pub use switchboard::{Incoming, Line, Progress, SidecarId, Switchboard};

@@ -3,6 +3,7 @@
 use std::{fmt::Display, sync::LazyLock, time::Duration};
 
 use foldhash::HashMap;
+use futures_util::TryFutureExt;
 use parking_lot::Mutex;
 use reach_schemas::ErrorCode;
 use tokio::time::{Instant, sleep};
@@ -102,6 +103,18 @@ where
             done => return done,
         }
     }
+}
+
+/// As [`while_starting`], once JetStream is known to be there. A cluster's new stream is silent until it has a leader.
+pub async fn while_creating<T, F>(request: impl Fn() -> F) -> Result<T, BusError>
+where
+    F: Future<Output = Result<T, BusError>>,
+{
+    let as_election = |error| match error {
+        BusError::NoJetStream | BusError::Missing => BusError::Unavailable("a new stream has no leader yet".into()),
+        other => other,
+    };
+    while_starting(|| request().map_err(as_election)).await
 }
 
 #[cfg(test)]
