@@ -2,7 +2,7 @@ use std::{env, fs, path::PathBuf, process::Command, sync::LazyLock};
 
 use tempfile::TempDir;
 
-use super::{Caller, Process, Value, free_port, join_all, until};
+use super::{Caller, Process, Value, free_port, until};
 
 /// Where the make targets keep their tools.
 pub const TOOLS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/tools");
@@ -41,13 +41,14 @@ impl Nats {
     pub async fn cluster(size: usize) -> Vec<Self> {
         let route_ports: Vec<_> = (0..size).map(|_| free_port()).collect();
         let routes: Vec<_> = route_ports.iter().map(|port| format!("nats://127.0.0.1:{port}")).collect();
-        let nodes = join_all(route_ports.iter().map(async |port| {
+        let mut nodes = Vec::new();
+        // In turn, since two nodes of version 2.10 that start at once sometimes elect no leader.
+        for port in &route_ports {
             let monitor = format!("127.0.0.1:{}", free_port());
             let cluster = format!("cluster {{ name: test, listen: \"127.0.0.1:{port}\", routes: {routes:?} }}");
             let node = Self::start(&format!("server_name: n{port}\nhttp: \"{monitor}\"\n{cluster}")).await;
-            Self { monitor: Some(Caller::at(&monitor)), ..node }
-        }))
-        .await;
+            nodes.push(Self { monitor: Some(Caller::at(&monitor)), ..node });
+        }
         Self::until_whole(&nodes).await;
         nodes
     }
